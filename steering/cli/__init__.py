@@ -1,0 +1,45 @@
+"""The `steering` command. Commands import what they need when they run, so that `--help` answers at once."""
+
+import sys
+import warnings
+from importlib.metadata import entry_points, version
+from typing import Annotated
+
+import typer
+
+from ..errors import SteeringError, SteeringWarning
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for entry in entry_points(group="steering.commands"):
+    app.command(entry.name)(entry.load())
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(version("steering-suite"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Is this implementation of LLM steering right, and does it help?
+
+    Exit status: 0 passed, 1 a check failed, 2 bad usage or input.
+    """
+
+
+def main() -> None:
+    format_other = warnings.formatwarning
+    warnings.formatwarning = lambda message, category, *place: (  # type: ignore[assignment, misc]
+        f"warning: {message}\n" if category is SteeringWarning else format_other(message, category, *place)
+    )
+    try:
+        app()
+    except SteeringError as error:
+        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(2)

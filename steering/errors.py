@@ -1,0 +1,6 @@
+class SteeringError(ValueError):
+    """A user's mistake. The message is one line: the cause, then the mend."""
+
+
+class SteeringWarning(UserWarning):
+    """The result stands, but is unlikely to be what the user wanted."""
