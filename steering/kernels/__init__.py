@@ -1,6 +1,7 @@
-"""The two steering operations, prepared once and applied many times."""
+"""The two steering operations: fused Triton kernels on a GPU, plain PyTorch elsewhere."""
 
+from .functions import ccs_add, edit, prism_edit
 from .operations import HeadEdit, VectorAdd
 from .tokens import Tokens
 
-__all__ = ["HeadEdit", "Tokens", "VectorAdd"]
+__all__ = ["HeadEdit", "Tokens", "VectorAdd", "ccs_add", "edit", "prism_edit"]

@@ -25,5 +25,10 @@ class Tokens:
     def on(self, device: torch.device) -> Tensor:
         """`[2, count]`: the batch row of each token, then its column."""
         if device not in self._copies:
-            self._copies[device] = self._places.to(device)
+            self._copies[device] = send(self._places, device)
         return self._copies[device]
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU need not wait for the work queued there; a copy from one must."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
