@@ -1,0 +1,47 @@
+"""Who is steering which model. Hooks belong to the model, so every caller would feel them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..errors import SteeringError
+
+
+class _Claim(NamedTuple):
+    stack: nn.Module
+    thread: int
+    purpose: str
+
+
+_lock = threading.Lock()
+_claims: list[_Claim] = []
+_eager = ExitStack()
+
+
+@contextmanager
+def claim(stack: nn.Module, purpose: str, *, joins: tuple[str, ...] = ()) -> Iterator[None]:
+    """Reserve a decoder for hooks. Only claims of the same thread, for a purpose in `joins`, may be open on it.
+
+    Compiled code does not notice hooks that come or go, so it runs eagerly while any claim is open.
+    """
+    mine = _Claim(stack, threading.get_ident(), purpose)
+    with _lock:
+        for other in _claims:
+            if other.stack is stack and other.thread != mine.thread:
+                raise SteeringError(f"another thread is {other.purpose} on this model; take turns, or load a copy")
+            if other.stack is stack and other.purpose not in joins:
+                raise SteeringError(f"this thread is already {other.purpose} on this model; leave that block first")
+        if not _claims:
+            _eager.enter_context(torch.compiler.set_stance("force_eager"))
+        _claims.append(mine)
+    try:
+        yield
+    finally:
+        with _lock:
+            _claims.remove(mine)
+            if not _claims:
+                _eager.close()

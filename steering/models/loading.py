@@ -1,0 +1,63 @@
+"""Models by Hub id or folder. No code is ever run from either."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from ..errors import SteeringError
+from .sites import geometry
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+
+
+def load_config(name: str | Path) -> Any:
+    """The configuration of a model of a supported family, without its weights."""
+    with _loading(name):
+        config = AutoConfig.from_pretrained(str(name), trust_remote_code=False)
+    geometry(config)
+    return config
+
+
+def load_model(
+    name: str | Path, *, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None
+) -> tuple[Any, Any]:
+    """The model and its tokenizer: in float32 on a CPU, in its own dtype on a GPU. `device="auto"` spreads it."""
+    place = _device(device)
+    if dtype is None:
+        dtype = torch.float32 if place == "cpu" else "auto"
+    elif isinstance(dtype, str) and dtype not in _DTYPES:
+        raise SteeringError(f"unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
+    load_config(name)
+    with _loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            str(name), dtype=dtype, device_map=place, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise SteeringError(f"{name} lacks {len(missing)} weights, such as {missing[0]}; use a whole language model")
+    return model.eval(), tokenizer
+
+
+def _device(device: str | torch.device | None) -> str:
+    if device is None or (device == "auto" and not torch.cuda.is_available()):
+        return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    if device != "auto":
+        try:
+            torch.zeros(1, device=device).item()
+        except (RuntimeError, AssertionError, ImportError):  # Each back end has its own way to be absent.
+            raise SteeringError(f"there is no device {str(device)!r} here; use cpu, cuda, cuda:N or auto") from None
+    return str(device)
+
+
+@contextmanager
+def _loading(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The Hub, tokenizers and safetensors each raise classes of their own.
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+        raise SteeringError(f"cannot load the model {name}: {cause}; give a Hub id or a model folder") from error
