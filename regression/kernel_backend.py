@@ -1,0 +1,74 @@
+"""Where a port's kernels run, and the guard around each call to one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steering.checks.check import NotCovered
+from steering.checks.environment import environment
+from steering.ports import Port, PortError
+from steering.ports.protocol import describe
+
+
+def device_for(precision: str) -> torch.device:
+    """A GPU if there is one. The report says which back end that made it."""
+    if torch.cuda.is_available():
+        environment.facts["kernel back end"] = f"CUDA on {torch.cuda.get_device_name()}"
+        return torch.device("cuda")
+    if not find_spec("triton"):
+        raise NotCovered("there is no GPU, and Triton is not installed")
+    environment.facts["kernel back end"] = f"CPU, with the interpreter of Triton {version('triton')}"
+    if precision == "bfloat16":
+        raise NotCovered("bfloat16 needs a GPU: Triton's interpreter gets its products wrong")
+    return torch.device("cpu")
+
+
+def launch(port: Port, kernel: str, *tensors: Tensor, **keywords: float) -> Any:
+    try:
+        result = port.functions[kernel](*tensors, **keywords)
+        if tensors[0].is_cuda:
+            torch.cuda.synchronize()  # A kernel's errors arrive late.
+    except NotImplementedError as reason:
+        raise NotCovered(str(reason) or f"{kernel} raised NotImplementedError") from None
+    except (KeyboardInterrupt, torch.OutOfMemoryError):
+        raise
+    except BaseException as error:
+        if "0 active drivers" in str(error):
+            raise NotCovered("there is no GPU; set TRITON_INTERPRET=1 to interpret the port's kernels") from None
+        raise PortError(f"{kernel} raised {describe(error)}") from error
+    return result
+
+
+def launch_add(port: Port, hidden: Tensor, vector: Tensor, alpha: float) -> Tensor:
+    result = launch(port, "add_kernel", hidden, vector, alpha=alpha)
+    if not isinstance(result, Tensor) or (result.shape, result.dtype) != (hidden.shape, hidden.dtype):
+        raise PortError("add_kernel must return a tensor with the shape and dtype of hidden")
+    return result
+
+
+@contextmanager
+def needing_memory(gigabytes: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The CPU's allocator has no class of its own.
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise NotCovered(f"this case needs {gigabytes} GB of memory") from None
+        raise
+
+
+def values(tensor: Tensor) -> np.ndarray:
+    """A copy in float64. NaN becomes infinity, which is as wrong and compares as such."""
+    array = tensor.to("cpu", torch.float64, copy=True).numpy()
+    return np.where(np.isnan(array), np.inf, array)
+
+
+def bits(tensor: Tensor) -> np.ndarray:
+    """A copy as integers, in which NaN equals itself and −0 is not 0."""
+    return tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()]).to("cpu", copy=True).numpy()
