@@ -1,0 +1,1 @@
+"""What the suites' checks are made of and run by. Empty, as pytest imports `activation` on every start."""

@@ -8,9 +8,15 @@ from typing import Annotated
 import typer
 
 from ..errors import SteeringError, SteeringWarning
+from .generate import generate
+from .learn import learn
+from .verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+app.command()(verify)
+app.add_typer(learn, name="learn")
+app.command()(generate)
 for entry in entry_points(group="steering.commands"):
     app.command(entry.name)(entry.load())
 

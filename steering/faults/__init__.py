@@ -1,0 +1,1 @@
+def suspects(function, port): return []

@@ -1,0 +1,7 @@
+"""The port protocol: how the suite calls somebody's implementation, in this process or another."""
+
+from .loading import load_port
+from .process import start_port
+from .protocol import Call, Port, PortError, PortLost
+
+__all__ = ["Call", "Port", "PortError", "PortLost", "load_port", "start_port"]

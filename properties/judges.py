@@ -1,0 +1,39 @@
+"""One call to a port, judged against the float64 oracle."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from steering.checks.comparison import Comparison, close
+from steering.checks.oracle_ccs import CcsOracle
+from steering.checks.oracle_edits import exact_add, exact_edit
+from steering.checks.oracle_prism import PrismOracle
+from steering.ports import Port
+
+from .cases import Arguments
+
+
+def judge_prism_fit(port: Port, arguments: Arguments) -> Iterator[Comparison]:
+    yield from PrismOracle.of(port, **arguments).judge(*port.call("prism_fit", **arguments))
+
+
+def judge_prism_edit(port: Port, arguments: Arguments) -> Iterator[Comparison]:
+    exact, tolerance = exact_edit(port.precision, **arguments)
+    tolerances = np.where(arguments["mask"], tolerance, 0.0)[..., None, None]
+    yield close("the edited x", port.call("prism_edit", **arguments), exact, tolerances)
+
+
+def judge_ccs_fit(port: Port, arguments: Arguments) -> Iterator[Comparison]:
+    yield from CcsOracle.of(port, **arguments).judge(*port.call("ccs_fit", **arguments))
+
+
+def judge_ccs_add(port: Port, arguments: Arguments) -> Iterator[Comparison]:
+    yield close("the steered state", port.call("ccs_add", **arguments), *exact_add(port.precision, **arguments))
+
+
+JUDGES: dict[str, Callable[[Port, Arguments], Iterator[Comparison]]] = {
+    "prism_fit": judge_prism_fit,
+    "prism_edit": judge_prism_edit,
+    "ccs_fit": judge_ccs_fit,
+    "ccs_add": judge_ccs_add,
+}

@@ -1,0 +1,62 @@
+"""Each port function against the float64 oracle."""
+
+from collections.abc import Iterator
+
+from steering.checks.check import check
+from steering.checks.comparison import Comparison, close
+from steering.ports import Port, PortError, PortLost
+
+from . import pinned
+from .cases import Classes, Hidden, Tokens, Triplet
+from .judges import judge_ccs_add, judge_ccs_fit, judge_prism_edit, judge_prism_fit
+from .strategies import DIMS, choice, classes, hidden_states, tokens, triplets
+
+
+@check("oracle.prism_fit", "prism_fit", pinned=pinned.FITS, strategy=triplets(dim=DIMS))
+def test_prism_fit(port: Port, case: Triplet) -> Iterator[Comparison]:
+    """The rank, projector and weight are the oracle's."""
+    return judge_prism_fit(port, case.arguments(port))
+
+
+@check(
+    "oracle.prism_gate",
+    "prism_fit",
+    pinned=pinned.GATES,
+    strategy=triplets(signal=choice("clear", "none", "rounding", "unrelated"), gate=choice(0.0, 1.1, 1.0, 3.0, None)),
+)
+def test_prism_gate(port: Port, case: Triplet) -> Iterator[Comparison]:
+    """A head is off when it has no signal, and under `released` when D < δ_min."""
+    return judge_prism_fit(port, case.arguments(port))
+
+
+@check("oracle.prism_edit", "prism_edit", pinned=pinned.EDITS, strategy=tokens(dim=DIMS))
+def test_prism_edit(port: Port, case: Tokens) -> Iterator[Comparison]:
+    """Marked tokens become x + g·w·P·x, and no others change."""
+    return judge_prism_edit(port, case.arguments(port))
+
+
+@check("oracle.ccs_fit", "ccs_fit", pinned=pinned.CCS_FITS, strategy=classes(dim=DIMS))
+def test_ccs_fit(port: Port, case: Classes) -> Iterator[Comparison]:
+    """The projector and the vector are the oracle's."""
+    return judge_ccs_fit(port, case.arguments(port))
+
+
+@check("oracle.ccs_add", "ccs_add", pinned=pinned.ADDS, strategy=hidden_states())
+def test_ccs_add(port: Port, case: Hidden) -> Iterator[Comparison]:
+    """Every token becomes h + α‖h‖·v/‖v‖."""
+    return judge_ccs_add(port, case.arguments(port))
+
+
+@check("oracle.ccs_zero_vector", "ccs_add", pinned=[Hidden(dim=4, length=2, vector_norm=0.0)])
+def test_ccs_zero_vector(port: Port, case: Hidden) -> Iterator[Comparison]:
+    """A zero vector is an error, not steering that is silently skipped."""
+    try:
+        port.call("ccs_add", **case.arguments(port))
+        refused = False
+    except PortLost:
+        raise
+    except PortError:  # NaN is no answer either, so it counts.
+        refused = True
+    # A port that refuses everything has shown nothing.
+    port.call("ccs_add", **Hidden(dim=case.dim, length=case.length).arguments(port))
+    yield close("whether v = 0 was refused (1 for yes)", refused, True)

@@ -1,0 +1,97 @@
+"""A check: one sentence, the cases to try it on, and a body that yields comparisons."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pytest
+from hypothesis.strategies import SearchStrategy
+
+from ..ports import Call, Port, PortError
+from .comparison import Comparison
+
+Body = Callable[[Port, Any], Iterable[Comparison]]
+
+
+class NotCovered(Exception):
+    """Raised by a body for a case that cannot be tried here. The message is the reason."""
+
+
+@dataclass
+class Trial:
+    """What came of one case."""
+
+    case: Any
+    calls: list[Call] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
+    failure: Comparison | PortError | None = None
+    skipped: str = ""
+
+
+@dataclass(frozen=True)
+class Check:
+    id: str
+    statement: str
+    body: Body
+    # The port function under test. Without one, the check is about the reference alone.
+    function: str | None
+    # A case is a frozen dataclass whose repr rebuilds it, and whose defaults are its simplest values.
+    pinned: Sequence[Any]
+    strategy: SearchStrategy[Any] | None
+    # What a port may declare as unsupported.
+    features: Sequence[str]
+
+    @property
+    def group(self) -> str:
+        return self.id.partition(".")[0]
+
+    def obstacle(self, port: Port) -> str:
+        """Why this check cannot run on that port, if it cannot."""
+        if self.function and not port.offers(self.function):
+            return f"the port has no {self.function}"
+        if missing := port.unsupported.intersection(self.features):
+            return f"the port does not support {', '.join(sorted(missing))}"
+        return ""
+
+    def attempt(self, port: Port, case: Any) -> Trial:
+        trial = Trial(case)
+        try:
+            with np.errstate(all="ignore"):
+                for comparison in self.body(replace(port, calls=trial.calls), case):
+                    trial.shares.append(comparison.share)
+                    if not comparison.holds:
+                        trial.failure = comparison
+                        break
+        except PortError as error:
+            trial.failure = error
+        except NotCovered as reason:
+            trial.skipped = str(reason)
+        return trial
+
+    def replay(self, port: Port, case: Any) -> None:
+        """Raises as the check failed: with the port's own traceback, or with expected against actual."""
+        if failure := self.attempt(port, case).failure:
+            raise failure if isinstance(failure, PortError) else AssertionError(failure)
+
+
+def check(
+    id: str,
+    function: str | None = None,
+    *,
+    pinned: Sequence[Any],
+    strategy: SearchStrategy[Any] | None = None,
+    features: Sequence[str] = (),
+) -> Callable[[Body], Any]:
+    """Makes a pytest test of a body, whose docstring is the statement. A case that yields nothing is no coverage."""
+
+    def decorate(body: Body) -> Any:
+        def test(request: pytest.FixtureRequest) -> None:
+            request.getfixturevalue("run_check")(test.check)  # type: ignore[attr-defined]
+
+        statement = " ".join(str(body.__doc__).split())
+        test.__dict__["check"] = Check(id, statement, body, function, pinned, strategy, features)
+        test.__name__, test.__module__, test.__doc__ = body.__name__, body.__module__, body.__doc__
+        return test
+
+    return decorate

@@ -1,0 +1,44 @@
+"""pytest as the engine of `steering verify`, cut off from the settings of the folder that it runs in."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from ..errors import SteeringError
+from .activation import SUITES
+from .run import Run
+from .verdict import Verdict
+
+
+def verify(run: Run, *, workers: str = "0", fail_fast: bool = False) -> Verdict:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()) as log:
+        settings = Path(scratch, "pytest.ini")
+        settings.write_text("[pytest]\n")
+        arguments = ["--pyargs", *SUITES, "-c", str(settings), "--noconftest", "--import-mode=importlib"]
+        arguments += ["--disable-plugin-autoload", "-p", "steering.checks.plugin", "-p", "no:cacheprovider"]
+        arguments += ["--assert=plain", "--exitfirst"] if fail_fast else ["--assert=plain"]
+        variables = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "HYPOTHESIS_STORAGE_DIRECTORY": scratch}
+        if workers != "0":
+            arguments += ["-p", "xdist.plugin", "-n", workers, *_flags(run)]
+            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
+        with patch.dict(os.environ, variables), contextlib.closing(run.port):
+            status = pytest.main(arguments, plugins=[run])
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        raise SteeringError(f"--select {run.options.select} matches no check id, group or port function")
+    if "KeyboardInterrupt" in log.getvalue() and status == pytest.ExitCode.INTERRUPTED:
+        raise KeyboardInterrupt
+    if status != pytest.ExitCode.OK and not run.verdict.failures:
+        raise RuntimeError(f"pytest could not run the checks:\n{log.getvalue()}")
+    return run.verdict
+
+
+def _flags(run: Run) -> list[str]:
+    """The options again, for xdist's workers, each of which opens the port for itself."""
+    options = {name.replace("_", "-"): value for name, value in dataclasses.asdict(run.options).items() if value}
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]

@@ -1,0 +1,50 @@
+"""The exact edits, with FlashAttention's tolerance: twice the error of plain PyTorch, plus a rounding floor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import reference
+from ..ports.precision import EPS32, EPSILON, UNDERFLOW
+
+
+def exact_edit(
+    precision: str, x: np.ndarray, mask: np.ndarray, projector: np.ndarray, weight: np.ndarray, *, gain: float
+) -> tuple[np.ndarray, float]:
+    """The result in float64 and the tolerance for its marked tokens."""
+    x, matrix = x.astype(np.float64), gain * weight.astype(np.float64)[:, None, None] * projector
+    exact = x + mask[..., None, None] * per_head(matrix, x)
+    size = (np.abs(x) + per_head(np.abs(matrix), np.abs(x)))[mask].max(initial=0)
+    plain = _plain(reference.prism_edit, precision, x, mask, projector, weight, gain=gain)
+    return exact, _tolerance(precision, plain, exact, size)
+
+
+def exact_add(precision: str, hidden: np.ndarray, vector: np.ndarray, *, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """The result in float64 and a tolerance for each token, as one attention sink would hide all other errors."""
+    hidden, vector = hidden.astype(np.float64), vector.astype(np.float64)
+    step = alpha * np.linalg.norm(hidden, axis=-1, keepdims=True) * vector / np.linalg.norm(vector)
+    # Each of the two norms, the quotient and the two products may be rounded to the port's precision.
+    size = (np.abs(hidden) + 2 * np.abs(step)).max(-1, keepdims=True)
+    plain = _plain(reference.ccs_add, precision, hidden, vector, alpha=alpha)
+    return hidden + step, _tolerance(precision, plain, hidden + step, size, axis=-1)
+
+
+def per_head(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """`Mx` for `matrix [H, d, d]` and `x [B, T, H, d]`."""
+    return (x.swapaxes(1, 2) @ matrix.mT).swapaxes(1, 2)
+
+
+def _plain(function: Callable[..., torch.Tensor], precision: str, *arrays: np.ndarray, **scalars: float) -> np.ndarray:
+    dtype = getattr(torch, precision)
+    tensors = [torch.tensor(array, dtype=None if array.dtype == bool else dtype) for array in arrays]
+    return function(*tensors, **scalars).double().numpy()
+
+
+def _tolerance(precision: str, plain: np.ndarray, exact: np.ndarray, size: Any, axis: int | None = None) -> Any:
+    dim = exact.shape[-1]
+    floor = (2 * EPSILON[precision] + (dim + 2) * EPS32) * size + (dim + 2) * UNDERFLOW[precision]
+    # Were the baseline ever broken, its error must not excuse the same error in a port: it counts up to the floor.
+    baseline = np.nan_to_num(np.abs(plain - exact), nan=0, posinf=0).max(axis, keepdims=axis is not None)
+    return 2 * np.minimum(baseline, floor) + floor

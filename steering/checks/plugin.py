@@ -1,0 +1,35 @@
+"""The options of `pytest --pyargs steering.properties`, and the verdict at its end."""
+
+import dataclasses
+
+import pytest
+
+from ..errors import SteeringError
+from .run import Options, Run
+
+RUN = "steering-run"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("steering", "steering-suite")
+    for option in dataclasses.fields(Options):
+        flag, default = "--" + option.name.replace("_", "-"), option.default
+        kind = {"action": "store_true"} if default is False else {"type": str if default is None else type(default)}
+        group.addoption(flag, dest=f"steering_{option.name}", default=default, help="as in `steering verify`", **kind)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not any(isinstance(plugin, Run) for plugin in config.pluginmanager.get_plugins()):
+        values = {option.name: config.getoption(f"steering_{option.name}") for option in dataclasses.fields(Options)}
+        try:
+            config.pluginmanager.register(Run(Options(**values)), RUN)
+        except SteeringError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    from ..reports.terminal import summary
+
+    if run := config.pluginmanager.get_plugin(RUN):
+        terminalreporter.section("steering")
+        terminalreporter.line(summary(run.verdict).plain)

@@ -1,0 +1,100 @@
+"""Looking for a case on which a check fails, and then for the smallest such case."""
+
+import contextlib
+import dataclasses
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import hypothesis
+
+from ..ports import Port, PortLost
+from .check import Check, Trial
+
+EXAMPLES, DEEP_EXAMPLES = 20, 300
+SHRINK_SECONDS = 3.0
+
+
+class _Enough(BaseException):
+    """Leaves Hypothesis, which would take an Exception for one more failure to shrink."""
+
+
+class _Failed(Exception):
+    pass
+
+
+@dataclass
+class Search:
+    check: Check
+    port: Port
+    shrink_seconds: float = SHRINK_SECONDS
+    # Cases that decided something, the worst error among them as a share of its tolerance, and why others did not.
+    decided: int = 0
+    share: float = 0.0
+    skipped: set[str] = field(default_factory=set)
+    first: Trial | None = None
+    smallest: Trial | None = None
+    _deadline: float = float("inf")
+
+    def run(self, seed: int = 0, examples: int = EXAMPLES) -> "Search":
+        with contextlib.suppress(_Enough):
+            if self.check.strategy is not None and examples:
+                self._explore(seed, examples)
+            if not self.smallest:
+                any(self._fails(case) for case in self.check.pinned)
+            if self.smallest and self.check.strategy is not None:
+                self._simplify(self.smallest.case)
+        return self
+
+    def _fails(self, case: Any) -> bool:
+        if time.monotonic() > self._deadline:
+            raise _Enough
+        trial = self.check.attempt(self.port, case)
+        if not self.first:
+            self.decided += bool(trial.shares or trial.failure)
+            self.share = max([self.share, *trial.shares])
+            self.skipped |= {trial.skipped} - {""}
+            if trial.failure:
+                self.first = self.smallest = trial
+                self._deadline = time.monotonic() + self.shrink_seconds
+        if isinstance(trial.failure, PortLost):
+            raise _Enough
+        if trial.failure:
+            self.smallest = trial
+        return bool(trial.failure)
+
+    def _explore(self, seed: int, examples: int) -> None:
+        @hypothesis.seed(f"{seed} {self.check.id}")
+        @hypothesis.settings(
+            hypothesis.settings.get_profile("default"),
+            max_examples=examples,
+            database=None,
+            deadline=None,
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+            report_multiple_bugs=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(self.check.strategy)  # type: ignore[arg-type]
+        def explore(case: Any) -> None:
+            if self._fails(case):
+                raise _Failed
+
+        # A port that answers differently each time has still failed, and the failure is on record.
+        with contextlib.suppress(_Failed, hypothesis.errors.Flaky):
+            explore()
+
+    def _simplify(self, case: Any) -> None:
+        """Moves each field towards its default. Hypothesis cannot shrink a pinned case, as it did not draw it."""
+        for each in dataclasses.fields(case):
+            simple, failing = each.default, getattr(case, each.name)
+            if simple is dataclasses.MISSING or simple == failing:
+                continue
+            if self._fails(dataclasses.replace(case, **{each.name: simple})):
+                failing = simple
+            while type(simple) is int and each.name != "seed" and failing - simple > 1:
+                middle = (simple + failing) // 2
+                if self._fails(dataclasses.replace(case, **{each.name: middle})):
+                    failing = middle
+                else:
+                    simple = middle
+            case = dataclasses.replace(case, **{each.name: failing})

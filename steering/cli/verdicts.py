@@ -1,0 +1,26 @@
+"""The report options and the ending that every command with a verdict shares."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from ..checks.verdict import Verdict
+
+JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the verdict as JSON.")]
+JunitPath = Annotated[Path | None, typer.Option("--junit", dir_okay=False, help="Write it as JUnit XML.")]
+MarkdownPath = Annotated[Path | None, typer.Option("--markdown", dir_okay=False, help="Write a Markdown job summary.")]
+HtmlPath = Annotated[Path | None, typer.Option("--html", dir_okay=False, help="Write a self-contained HTML report.")]
+Require = Annotated[bool, typer.Option("--require", help='Count "not covered" as a failure.')]
+
+
+def conclude(verdict: "Verdict", **paths: Path | None) -> NoReturn:
+    from rich.console import Console
+
+    from ..reports.terminal import failures, summary
+    from ..reports.verdict_files import write_reports
+
+    Console(soft_wrap=True).print(failures(verdict) + summary(verdict))
+    write_reports(verdict, **paths)
+    raise typer.Exit(0 if verdict.passed else 1)

@@ -1,0 +1,52 @@
+import os
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..errors import SteeringError
+from .verdicts import HtmlPath, JsonPath, JunitPath, MarkdownPath, Require, conclude
+
+
+def verify(
+    port: Annotated[
+        str | None, Argument(help="A Python file, module or module:object. Default: the reference.")
+    ] = None,
+    command: Annotated[str | None, Option("--exec", metavar="COMMAND", help="Run the port as a child process.")] = None,
+    exec_timeout: Annotated[float, Option(min=0.1, max=86400, help="Seconds that the child has for an answer.")] = 20.0,
+    model: Annotated[str | None, Option(help="Run the whole-model checks on this model, not on tiny ones.")] = None,
+    select: Annotated[str | None, Option(help="Only these check ids, groups or functions: 'P*,ccs_add'.")] = None,
+    seed: Annotated[int, Option(help="Draws other cases.")] = 0,
+    deep: Annotated[bool, Option("--deep", help="Draw 15 times as many cases.")] = False,
+    kernels: Annotated[bool, Option("--kernels", help="Also test the fused kernels.")] = False,
+    require: Require = False,
+    require_gpu: Annotated[bool, Option("--require-gpu", help="Test the kernels, and fail without a GPU.")] = False,
+    expected_failures: Annotated[str | None, Option(metavar="FILE", help="Lines of 'check id: reason'.")] = None,
+    fail_fast: Annotated[bool, Option("--fail-fast", help="Stop at the first failed check.")] = False,
+    workers: Annotated[
+        str, Option("-n", "--workers", help="Spread the checks over this many processes, or auto.")
+    ] = "0",
+    json: JsonPath = None,
+    junit: JunitPath = None,
+    markdown: MarkdownPath = None,
+    html: HtmlPath = None,
+) -> None:
+    """Check an implementation of Prism-Δ or CCS."""
+    if workers != "auto" and not workers.isdecimal():
+        raise SteeringError(f"-n takes a number of processes or auto, not {workers!r}")
+    # The matrices are small: more threads gain nothing, and NumPy's and torch's would fight over the cores.
+    os.environ.setdefault("OMP_NUM_THREADS" if model is None else "OPENBLAS_NUM_THREADS", "1")
+
+    from ..checks import engine
+    from ..checks.run import Options, Run
+
+    run = Run(
+        Options(
+            port, command, exec_timeout, model, seed, deep, select, kernels, require, require_gpu, expected_failures
+        )
+    )
+    if sys.stderr.isatty():
+        run.on_result = lambda result: print(f"\r\x1b[K{result.id} {result.status}", end="\r", file=sys.stderr)
+    verdict = engine.verify(run, workers=workers, fail_fast=fail_fast)
+    print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+    conclude(verdict, json=json, junit=junit, markdown=markdown, html=html)

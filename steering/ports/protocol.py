@@ -1,0 +1,158 @@
+"""What a port may offer, and the guard around each call to it."""
+
+import copy
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import SteeringError
+from .precision import EPSILON
+
+PROFILES = ("released", "paper")
+FEATURES = (
+    *("llama", "qwen3", "gemma3"),
+    *("batches", "right_padding", "chat_template", "values", "layer_subset", "validation"),
+    *("no_cache", "chunked_prefill", "beam_search", "return_sequences"),
+)
+
+
+class Signature(NamedTuple):
+    positional: tuple[str, ...]
+    # Each result's name and shape, given the arguments. None stands for a size that depends on the model.
+    results: Callable[..., dict[str, tuple[int | None, ...]]]
+
+
+_STEERED = (
+    *("model", "input_ids", "attention_mask", "mask"),
+    *("key_projector", "key_weight", "value_projector", "value_weight"),
+)
+SIGNATURES = {
+    "prism_fit": Signature(
+        ("neutral", "positive", "negative"), lambda neutral, **_: {"projector": neutral.shape[1:] * 2, "weight": ()}
+    ),
+    "prism_edit": Signature(("x", "mask", "projector", "weight"), lambda x, **_: {"x": x.shape}),
+    "ccs_fit": Signature(
+        ("classes",), lambda classes, **_: {"vector": classes[0].shape[1:], "projector": classes[0].shape[1:] * 2}
+    ),
+    "ccs_add": Signature(("hidden", "vector"), lambda hidden, **_: {"hidden": hidden.shape}),
+    "span_mask": Signature(
+        ("model", "texts", "spans"), lambda texts, **_: dict.fromkeys(("input_ids", "mask"), (len(texts), None))
+    ),
+    "prism_learn": Signature(
+        ("model", "pairs"), lambda **_: dict(zip(_STEERED[4:], [(None,) * 4, (None,) * 2] * 2, strict=True))
+    ),
+    "prism_logits": Signature(
+        _STEERED, lambda continuation, **_: {"logits": (len(continuation), 1 + continuation.shape[1], None)}
+    ),
+    "prism_generate": Signature(
+        _STEERED,
+        lambda input_ids, new_tokens, num_return_sequences, **_: dict.fromkeys(
+            ("tokens", "log_probabilities"), (len(input_ids) * num_return_sequences, new_tokens)
+        ),
+    ),
+    "ccs_learn": Signature(("model", "classes"), lambda **_: {"vector": (None,), "projector": (None, None)}),
+    "ccs_logits": Signature(
+        ("model", "input_ids", "attention_mask", "vector"),
+        lambda continuation, **_: {"logits": (len(continuation), 1 + continuation.shape[1], None)},
+    ),
+}
+# These take torch tensors on the device, so the kernel checks call them directly.
+KERNELS = ("edit_kernel", "add_kernel")
+
+
+class PortError(Exception):
+    """The port raised, or returned something that is no answer."""
+
+
+class PortLost(PortError):
+    """The port will not answer again, so trying other inputs is pointless."""
+
+
+@dataclass
+class Call:
+    function: str
+    arguments: dict[str, Any]
+    results: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass
+class Port:
+    name: str
+    functions: Mapping[str, Callable[..., Any]]
+    profile: str = "released"
+    precision: str = "float32"
+    unsupported: frozenset[str] = frozenset()
+    # Python source that opens this port again, for the snippet that reproduces a failure.
+    opener: str = ""
+    close: Callable[[], None] = lambda: None
+    # Set to a list to have each call recorded in it.
+    calls: list[Call] | None = None
+
+    @classmethod
+    def of(cls, name: str, source: object, **settings: Any) -> "Port":
+        """From any object whose attributes follow the protocol."""
+        functions = {key: getattr(source, key) for key in (*SIGNATURES, *KERNELS) if getattr(source, key, None)}
+        if not functions:
+            raise SteeringError(f"the port {name} offers nothing; define any of {', '.join(SIGNATURES)}")
+        profile, precision = getattr(source, "profile", cls.profile), getattr(source, "precision", cls.precision)
+        unsupported = getattr(source, "unsupported", ())
+        unsupported = list(unsupported) if isinstance(unsupported, list | tuple | set | frozenset) else [unsupported]
+        declared = [("profile", profile, PROFILES), ("precision", precision, tuple(EPSILON))]
+        for what, value, known in declared + [("unsupported feature", each, FEATURES) for each in unsupported]:
+            if not isinstance(value, str) or value not in known:
+                raise SteeringError(f"the port {name} declares the {what} {value!r}; use one of {', '.join(known)}")
+        return cls(name, functions, profile, precision, frozenset(unsupported), **settings)
+
+    def offers(self, function: str) -> bool:
+        return function in self.functions
+
+    def call(self, function: str, /, *positional: Any, **keywords: Any) -> Any:
+        """The port's result, or a tuple of them, as finite arrays of the right shape: float64, or whole numbers."""
+        signature = SIGNATURES[function]
+        call = Call(function, dict(zip(signature.positional, positional, strict=False)) | keywords)
+        if self.calls is not None:
+            self.calls.append(call)
+        private = copy.deepcopy(call.arguments)  # A port may overwrite what it is given.
+        leading = [private.pop(name) for name in signature.positional]
+        try:
+            answer = self.functions[function](*leading, **private)
+        except (PortError, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # Neither sys.exit nor pytest.skip in a port may end the run or pass a check.
+            raise PortError(f"{function} raised {describe(error)}") from error
+        shapes = signature.results(**call.arguments)
+        answers = [answer] if len(shapes) == 1 else answer
+        if not isinstance(answers, tuple | list) or len(answers) != len(shapes):
+            raise PortError(f"{function} must return ({', '.join(shapes)}), and returned a {type(answer).__name__}")
+        for (name, shape), value in zip(shapes.items(), answers, strict=True):
+            call.results[name] = _checked(f"the {name} from {function}", value, shape)
+        first, *rest = call.results.values()
+        return (first, *rest) if rest else first
+
+
+def describe(error: BaseException) -> str:
+    """An exception and where it was raised, in one line."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = "" if frame.filename.startswith("<") else f" ({frame.filename}, line {frame.lineno})"
+    return " ".join(f"{type(error).__name__}: {error}".split()) + place
+
+
+def _checked(what: str, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "cOSU":
+            raise TypeError(f"it is a {type(value).__name__} of {array.dtype}")
+        array = array.astype(array.dtype if array.dtype.kind in "biu" else np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PortError(f"{what} is not an array of real numbers: {error}") from None
+    if shape == () and array.shape == (1,):
+        array = array[0, ...]
+    if array.ndim != len(shape) or any(size not in (None, got) for size, got in zip(shape, array.shape, strict=True)):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise PortError(f"{what} has shape {list(array.shape)}, not [{wanted}]")
+    if not np.isfinite(array).all():
+        raise PortError(f"{what} holds NaN or infinity")
+    return array

@@ -1,0 +1,66 @@
+"""A verdict as JSON, JUnit XML, a Markdown job summary and an HTML page."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ..checks.verdict import Verdict
+from ..files import write_json, write_text
+from . import markdown
+from .pages import TEMPLATES, render_page
+from .terminal import percent, printable
+
+
+def write_reports(verdict: Verdict, **paths: Path | None) -> None:
+    """`paths` by format: `json`, `junit`, `markdown` and `html`."""
+    if path := paths.pop("json", None):
+        write_json(path, verdict.document())
+    for name, path in paths.items():
+        if path:
+            write_text(path, printable({"junit": as_junit, "markdown": as_markdown, "html": as_html}[name](verdict)))
+
+
+def facts(verdict: Verdict) -> dict[str, str]:
+    settings = {name: getattr(verdict, name) for name in ("port", "profile", "precision", "seed", "depth")}
+    return {name: str(value) for name, value in settings.items() if value is not None} | verdict.versions
+
+
+def as_junit(verdict: Verdict) -> str:
+    def add_properties(parent: ElementTree.Element, values: dict[str, str]) -> None:
+        properties = ElementTree.SubElement(parent, "properties")
+        for name, value in values.items():
+            ElementTree.SubElement(properties, "property", name=name, value=value)
+
+    root = ElementTree.Element("testsuites")
+    skipped = sum(result.status in ("not covered", "expected failure") for result in verdict.checks)
+    counts = {"tests": len(verdict.checks), "failures": len(verdict.failures), "errors": 0, "skipped": skipped}
+    suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in counts.items()}, name=verdict.port)
+    add_properties(suite, facts(verdict) | {f"claim {line.id}": line.status for line in verdict.claims})
+    for result in verdict.checks:
+        group = result.id.partition(".")[0]
+        case = ElementTree.SubElement(suite, "testcase", classname=group, name=result.id, time=str(result.seconds))
+        add_properties(case, {} if result.share is None else {"share of tolerance": f"{result.share:.3g}"})
+        if result.status == "failed":
+            ElementTree.SubElement(case, "failure", message=result.message.partition("\n")[0]).text = result.details
+        elif result.status != "passed":
+            ElementTree.SubElement(case, "skipped", message=f"{result.status}: {result.reason}")
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def as_markdown(verdict: Verdict) -> str:
+    escape = markdown.escape
+    blocks = [f"# {escape(verdict.port)} {'passed' if verdict.passed else 'failed'}\n", f"{verdict.tally}\n"]
+    for fault in verdict.behaves_like:
+        blocks.append(f"**Behaves like:** {escape(fault['cause'])}. **Mend:** {escape(fault['mend'])}.\n")
+    blocks += [f"**Warning:** {escape(warning)}\n" for warning in verdict.warnings]
+    claims = [(line.id, line.status, line.statement, line.note) for line in verdict.claims]
+    blocks += ["## Claims\n", markdown.table(("Claim", "Status", "Statement", "Note"), claims)]
+    checks = [(each.id, each.status, each.cases, percent(each.share), each.reason) for each in verdict.checks]
+    blocks += ["## Checks\n", markdown.table(("Check", "Status", "Cases", "Error / tolerance", "Note"), checks)]
+    for result in verdict.failures:
+        blocks += [f"### {escape(result.id)}\n", f"{escape(result.statement)}\n", markdown.code_block(result.details)]
+    return "\n".join([*blocks, "## Run\n", markdown.table(("Setting", "Value"), facts(verdict).items())])
+
+
+def as_html(verdict: Verdict) -> str:
+    return render_page(TEMPLATES / "verdict.html", verdict=verdict, facts=facts(verdict), percent=percent)
