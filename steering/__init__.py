@@ -1,14 +1,41 @@
 """Prompt highlighting (Prism-Δ, SEKA) and contrastive covariance steering (CCS) for transformers models."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import SteeringError, SteeringWarning
 
-__all__ = ["SteeringError", "SteeringWarning"]
+if TYPE_CHECKING:
+    from .artifacts.ccs import Ccs, learn_ccs
+    from .artifacts.loading import load
+    from .artifacts.prism import Prism, learn_prism
+    from .artifacts.seka import Seka, learn_seka
+    from .models.spans import encode
+
+__all__ = [
+    "Ccs",
+    "Prism",
+    "Seka",
+    "SteeringError",
+    "SteeringWarning",
+    "encode",
+    "learn_ccs",
+    "learn_prism",
+    "learn_seka",
+    "load",
+]
 
 # Imported on first use, so that `steering --help` and the pytest plugin do not wait for torch.
-_HOMES: dict[str, str] = {}
+_HOMES = {
+    "Ccs": ".artifacts.ccs",
+    "Prism": ".artifacts.prism",
+    "Seka": ".artifacts.seka",
+    "encode": ".models.spans",
+    "learn_ccs": ".artifacts.ccs",
+    "learn_prism": ".artifacts.prism",
+    "learn_seka": ".artifacts.seka",
+    "load": ".artifacts.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

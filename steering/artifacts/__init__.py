@@ -1,0 +1,1 @@
+"""Learned projections and vectors: learning them, applying them, and their files."""

@@ -1,0 +1,1 @@
+"""All that knows transformers: the site table, spans, capture and hooks."""

@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -22,20 +22,34 @@ from .sites import Site, check_window, decoder, geometry, sites
 _HIGHLIGHTING, _ADDING = "highlighting", "adding vectors"
 
 
-@contextmanager
+class Edits:
+    """`{layer: M [H, d, d]}` for keys and for values, prepared once for any number of prompts."""
+
+    def __init__(self, keys: Mapping[int, Tensor], values: Mapping[int, Tensor]) -> None:
+        self.matrices = {"key": keys, "value": values}
+        self.active = [
+            (channel, layer, HeadEdit(matrix))
+            for channel, matrices in self.matrices.items()
+            for layer, matrix in matrices.items()
+            if _peak(layer, matrix) > 0
+        ]
+
+
 def highlight(
     model: Any, mask: Tensor, keys: Mapping[int, Tensor], values: Mapping[int, Tensor] | None = None
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """`x + Mx` on the keys and values of the masked tokens, with `{layer: M [H, d, d]}` for each channel."""
+    return highlight_with(model, mask, Edits(keys, values or {}))
+
+
+@contextmanager
+def highlight_with(model: Any, mask: Tensor, prepared: Edits) -> Iterator[None]:
     layers, stack, prompt = sites(model), decoder(model), Prompt(mask)
     check_window(model, prompt.width, "the prompt")
     shape = geometry(stack.config)
-    edits = [
-        (getattr(layers[layer], channel), HeadEdit(matrix))
-        for channel, matrices in (("key", keys), ("value", values or {}))
-        for layer, matrix in _checked(matrices, shape.layers, (shape.heads, shape.head_size, shape.head_size)).items()
-        if matrix.any()
-    ]
+    for matrices in prepared.matrices.values():
+        _check_fit(matrices, shape.layers, (shape.heads, shape.head_size, shape.head_size))
+    edits = [(getattr(layers[layer], channel), edit) for channel, layer, edit in prepared.active]
     highlighter = _Highlighter(stack, prompt, edits)
     with claim(stack, _HIGHLIGHTING, joins=(_ADDING,)), ExitStack() as hooks:
         hooks.callback(highlighter.close)
@@ -55,10 +69,10 @@ def highlight(
 def add_vectors(model: Any, vectors: Mapping[int, Tensor], alpha: float) -> Iterator[None]:
     """`h + α‖h‖·v/‖v‖` on every token of a block's output, with `{layer: v [d]}`."""
     layers, stack = sites(model), decoder(model)
-    vectors = _checked(vectors, len(layers), (geometry(stack.config).hidden_size,))
+    _check_fit(vectors, len(layers), (geometry(stack.config).hidden_size,))
     if not math.isfinite(alpha):
         raise SteeringError(f"alpha is {alpha}; give a finite number")
-    if not all(vector.any() for vector in vectors.values()):
+    if not all(_peak(layer, vector) > 0 for layer, vector in vectors.items()):
         raise SteeringError("the steering vector is zero, so it has no direction; learn it from classes that differ")
     ran = False
 
@@ -126,19 +140,21 @@ def _edit_output(
     return output
 
 
-def _checked(tensors: Mapping[int, Tensor], layers: int, shape: tuple[int, ...]) -> dict[int, Tensor]:
-    checked = {layer_index(layer, layers): tensor for layer, tensor in tensors.items()}
-    if len(checked) < len(tensors):
+def _check_fit(tensors: Mapping[int, Tensor], layers: int, shape: tuple[int, ...]) -> None:
+    if len({layer_index(layer, layers) for layer in tensors}) < len(tensors):
         raise SteeringError(f"the layers {list(tensors)} name one layer twice; keep one of the two")
-    for layer, tensor in checked.items():
+    for layer, tensor in tensors.items():
         if tensor.shape != shape:
             raise SteeringError(
                 f"the steering for layer {layer} has shape {list(tensor.shape)}, and this model needs {list(shape)}; "
                 "use an artifact that was learned on it"
             )
-        if not tensor.abs().max().isfinite():
-            raise SteeringError(f"the steering for layer {layer} holds NaN or infinity; use finite gains and matrices")
-    return checked
+
+
+def _peak(layer: int, tensor: Tensor) -> float:
+    if not math.isfinite(peak := tensor.abs().max().item()):
+        raise SteeringError(f"the steering for layer {layer} holds NaN or infinity; use finite gains and weights")
+    return peak
 
 
 def _refuse_checkpointing(module: nn.Module) -> None:

@@ -80,9 +80,17 @@ class LayerSites:
 
 def decoder(model: Any) -> Any:
     """The stack of text blocks, without an output head or a vision tower."""
+    return _checked(model).get_decoder()
+
+
+def configuration(model: Any) -> Any:
+    return _checked(model).config
+
+
+def _checked(model: Any) -> Any:
     if not hasattr(model, "get_decoder"):
         raise SteeringError(f"{type(model).__name__} is not a transformers model; pass the model itself")
-    return model.get_decoder()
+    return model
 
 
 def geometry(config: Any) -> Geometry:

@@ -1,0 +1,86 @@
+"""The `torch.save` files of the released Prism-Δ and SEKA code."""
+
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import SteeringError
+from .prism import Channel, Prism
+from .seka import Seka
+from .storage import Stored
+
+MAX_BYTES = 1 << 30
+MAX_PICKLE_BYTES = 1 << 20
+
+_POSITIVE, _NEGATIVE = "pos_proj", "neg_proj"
+
+
+def read_authors(path: Path, *, finite: bool) -> Prism | Seka:
+    stored = _unpickle(path, finite)
+    if "k_proj" in stored.entries:
+        return _prism(stored, {"key": "k_", "value": "v_"})
+    if "norm_diffs" in stored.entries or "min_diff" in stored.entries or path.stem.endswith("diff_proj"):
+        return _prism(stored, {"key": ""})
+    return _seka(stored, finite)
+
+
+def _prism(stored: Stored, prefixes: dict[str, str]) -> Prism:
+    layers, delta_min = stored.layers(), stored.field("min_diff", int | float)
+    channels = {
+        name: Channel.released(
+            stored.tensor(f"{prefix}proj", "LHdd"), stored.tensor(f"{prefix}norm_diffs", "LH", torch.float64), delta_min
+        )
+        for name, prefix in prefixes.items()
+    }
+    return Prism(layers=layers, key=channels["key"], value=channels.get("value"), delta_min=delta_min)
+
+
+def _seka(stored: Stored, finite: bool) -> Seka:
+    """`P⁺` and `P⁻` are two files, told apart by name alone; either one brings the other."""
+    path, negative = stored.path, None
+    if _NEGATIVE in path.name:
+        partner = path.with_name(path.name.replace(_NEGATIVE, _POSITIVE))
+        if not partner.exists():
+            raise SteeringError(f"{path} holds SEKA's P⁻ alone; put {partner.name} beside it")
+        stored, negative = _unpickle(partner, finite), stored
+    elif _POSITIVE in path.name and (partner := path.with_name(path.name.replace(_POSITIVE, _NEGATIVE))).exists():
+        negative = _unpickle(partner, finite)
+    layers, positive = stored.layers(), stored.tensor("proj", "LHdd")
+    if negative is None:
+        return Seka(layers=layers, positive=positive)
+    if negative.layers() != layers or (projector := negative.tensor("proj", "LHdd")).shape != positive.shape:
+        raise SteeringError(f"{path} and {partner.name} differ in their layers or shapes; use two files of one run")
+    return Seka(layers=layers, positive=positive, negative=projector)
+
+
+def _unpickle(path: Path, finite: bool) -> Stored:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+        too_large = sum(member.file_size for member in members) > MAX_BYTES or any(
+            member.filename.endswith(".pkl") and member.file_size > MAX_PICKLE_BYTES for member in members
+        )
+        if not too_large:
+            # An open file, since torch would go by a name that ends in `.safetensors`.
+            with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+                entries = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise SteeringError(f"{path} holds more than tensors and numbers, and is not run; save those alone") from None
+    except Exception as error:  # A damaged archive can fail in any way.
+        cause = str(error).partition("\n")[0][:100]
+        raise SteeringError(f"{path} is truncated or damaged ({cause}); copy or learn it again") from None
+    if too_large:
+        raise SteeringError(
+            f"{path} unpacks to more than {MAX_BYTES >> 30} GiB, or {MAX_PICKLE_BYTES >> 20} MiB beside its tensors; "
+            "it is no file of projections"
+        )
+    if not isinstance(entries, dict) or not {"proj", "k_proj"} & entries.keys():
+        raise SteeringError(f"{path} holds no projections; give a *_proj.pt file, or one from `steering learn`")
+    for name in ("layers", "min_diff"):
+        if isinstance(small := entries.get(name), Tensor) and 0 < small.numel() < 4096 and small.is_cpu:
+            entries[name] = small.to_dense().tolist()
+    return Stored(path, entries, finite=finite, max_bytes=MAX_BYTES)

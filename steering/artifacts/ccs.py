@@ -1,0 +1,254 @@
+"""CCS on a model: learning, applying and storing its vector and the class statistics behind it."""
+
+import math
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import torch
+from torch import Tensor
+
+from ..errors import SteeringError, SteeringWarning
+from ..models.hooks import add_vectors
+from ..models.layers import Layers, layer_index, parse_layers
+from ..models.moments import learn_moments
+from ..models.sites import configuration, geometry
+from ..reference import Moments, ccs_contrast, ccs_solve, displacements, scatters
+from ..reference.subspace import EPS32
+from .provenance import Provenance
+from .storage import Stored, write
+
+Method = Literal["ccs", "unprojected", "mean_difference"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a vector is made from the statistics: `Pδ_t`, or the baselines `δ_t` and `μ_t − μ_neutral`."""
+
+    target: str
+    layer: int
+    k: int
+    r: float
+    method: Method
+    neutral: str | None
+
+    def check(self, classes: Collection[str], width: int) -> None:
+        names = ", ".join(map(repr, list(classes)[:30])) + ", …" * (len(classes) > 30)
+        if len(classes) < 2:
+            raise SteeringError(f"CCS contrasts classes, and there is only {names or 'none'}; give at least two")
+        if self.target not in classes:
+            raise SteeringError(f"the target {self.target!r} is not a class; use one of {names}")
+        if not (isinstance(self.k, Integral) and 1 <= self.k <= width):
+            raise SteeringError(f"k is {self.k}; it must be a whole number from 1 to the model's width, {width}")
+        if not 0 <= self.r < math.inf:
+            raise SteeringError(f"r is {self.r}; it must be finite and at least 0")
+        if self.method not in get_args(Method):
+            raise SteeringError(f"unknown method {self.method!r}; use one of {', '.join(get_args(Method))}")
+        if self.method == "mean_difference" and (self.neutral not in classes or self.neutral == self.target):
+            raise SteeringError(f"mean_difference needs a neutral class other than the target; use one of {names}")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Ccs:
+    vector: Tensor  # [d]
+    recipe: Recipe
+    layers: tuple[int, ...]  # The blocks that have statistics.
+    classes: dict[str, Moments]  # With those blocks as the leading dimension.
+    mean_norms: Tensor  # The mean ‖h‖ of the pooled tokens, for each of those blocks.
+    keep_first: bool
+    skipped: int  # Texts that had no token to pool.
+    provenance: Provenance
+
+    @property
+    def layer(self) -> int:
+        """The block whose output is steered, from 0."""
+        return self.recipe.layer
+
+    @property
+    def mean_norm(self) -> float:
+        return self.mean_norms[self.layers.index(self.layer)].item()
+
+    @property
+    def moments(self) -> list[Moments]:
+        """Each class at the steered block, in the order of `classes`."""
+        row = self.layers.index(self.layer)
+        return [Moments(each.count, each.mean[row], each.covariance[row]) for each in self.classes.values()]
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.recipe.method} vector toward {self.recipe.target!r} at block {self.layer}, "
+            f"from {self.provenance.rows} texts in {len(self.classes)} classes"
+        )
+
+    def check_fit(self, config: Any) -> None:
+        """Raises unless the artifact has the shape of the model with this configuration."""
+        self.provenance.check_fit(config)
+
+    def apply(self, model: Any, *, alpha: float = 0.2) -> AbstractContextManager[None]:
+        """Within the `with` block, every token's state at the block's output becomes `h + α‖h‖·v/‖v‖`."""
+        self.check_fit(configuration(model))
+        return add_vectors(model, {self.layer: self.vector}, alpha)
+
+    def refit(
+        self,
+        *,
+        target: str | None = None,
+        layer: int | None = None,
+        k: int | None = None,
+        r: float | None = None,
+        method: Method | None = None,
+        neutral: str | None = None,
+    ) -> Self:
+        """Another vector from the same statistics, with no model."""
+        layer = None if layer is None else layer_index(layer, self.provenance.geometry.layers)
+        given: dict[str, Any] = {"target": target, "layer": layer, "k": k, "r": r, "method": method, "neutral": neutral}
+        recipe = replace(self.recipe, **{name: value for name, value in given.items() if value is not None})
+        self._check(recipe)
+        refitted = replace(self, recipe=recipe)
+        return replace(refitted, vector=_solve(dict(zip(self.classes, refitted.moments, strict=True)), recipe))
+
+    def _check(self, recipe: Recipe) -> None:
+        recipe.check(self.classes, len(self.vector))
+        if recipe.layer not in self.layers:
+            raise SteeringError(f"there are no statistics for layer {recipe.layer}; use one of {list(self.layers)}")
+
+    def save(self, path: str | PathLike[str]) -> None:
+        fields = asdict(self.recipe) | {
+            "layers": self.layers,
+            "classes": list(self.classes),
+            "counts": [each.count for each in self.classes.values()],
+            "keep_first": self.keep_first,
+            "skipped": self.skipped,
+        }
+        tensors = {
+            "vector": self.vector,
+            "means": torch.stack([each.mean for each in self.classes.values()]),
+            "covariances": torch.stack([each.covariance for each in self.classes.values()]),
+            "mean_norms": self.mean_norms,
+        }
+        write(Path(path), self.provenance, {"kind": "ccs", **fields}, tensors)
+
+
+def _solve(named: dict[str, Moments], recipe: Recipe) -> Tensor:
+    classes, target = list(named.values()), list(named).index(recipe.target)
+    vector = displacement = displacements(classes)[target]
+    doubts = []
+    if recipe.method == "mean_difference":
+        vector = displacement = classes[target].mean - named[str(recipe.neutral)].mean
+    elif recipe.method == "ccs":
+        vector, _ = ccs_solve(classes, target=target, k=recipe.k, r=recipe.r)
+        doubts = _doubts_about_the_cut(classes, target, recipe)
+    if not vector.any():
+        raise SteeringError(f"the vector for {recipe.target!r} is zero; give classes whose texts differ")
+    if displacement.norm() <= 16 * EPS32 * classes[target].mean.norm():
+        doubts.append("the vector is nearly zero, as the class means differ by rounding alone; give texts that differ")
+    elif (share := vector.norm() / displacement.norm()) < 0.01:
+        doubts.append(f"the vector is nearly zero: the subspace keeps {share:.1e} of δ_t; raise k or lower r")
+    for doubt in doubts:
+        warnings.warn(doubt, SteeringWarning, stacklevel=3)
+    return vector
+
+
+def _doubts_about_the_cut(classes: list[Moments], target: int, recipe: Recipe) -> list[str]:
+    falling = torch.linalg.eigvalsh(ccs_contrast(classes, target=target, r=recipe.r)).flip(0)
+    if recipe.k == len(falling):
+        return []
+    doubts = []
+    # Activations are float32 at best, and their rounding moves an eigenvalue by about this much.
+    rounding = EPS32 * (1 + recipe.r) * torch.linalg.matrix_norm(scatters(classes)).max()
+    if falling[recipe.k - 1] - falling[recipe.k] <= rounding:
+        doubts.append(
+            f"the cut at k = {recipe.k} falls in a tie of eigenvalues, so the subspace is arbitrary "
+            f"({classes[target].count} target texts in {len(falling)} dimensions); lower k, or give more texts"
+        )
+    if len(classes) == 2 and recipe.r == 1:
+        doubts.append(
+            "with two classes and r = 1 the means cancel out of the contrast, and like covariances leave the vector "
+            "arbitrary; add a class, or lower r"
+        )
+    return doubts
+
+
+def restore_ccs(stored: Stored) -> Ccs:
+    names, counts = stored.sequence("classes", str, "C"), stored.sequence("counts", int, "C")
+    if len(set(names)) < len(names):
+        raise stored.damaged("it lists a class twice")
+    means = stored.tensor("means", "CLD", torch.float64)
+    covariances = stored.tensor("covariances", "CLDD", torch.float64)
+    kinds = {"target": str, "layer": int, "k": int, "r": int | float, "method": str, "neutral": str | None}
+    ccs = Ccs(
+        vector=stored.tensor("vector", "D", torch.float64),
+        recipe=Recipe(**{name: stored.field(name, kind) for name, kind in kinds.items()}),
+        layers=stored.layers(),
+        classes=dict(zip(names, map(Moments, counts, means, covariances), strict=True)),
+        mean_norms=stored.tensor("mean_norms", "L", torch.float64),
+        keep_first=stored.field("keep_first", bool),
+        skipped=stored.field("skipped", int),
+        provenance=stored.provenance(),
+    )
+    try:
+        ccs._check(ccs.recipe)
+    except SteeringError as error:
+        raise stored.damaged(str(error).partition(";")[0]) from None
+    return ccs
+
+
+def learn_ccs(
+    model: Any,
+    tokenizer: Any,
+    texts: Mapping[str, Iterable[str]],
+    *,
+    target: str,
+    layer: int | None = None,
+    k: int = 32,
+    r: float = 1.0,
+    method: Method = "ccs",
+    neutral: str | None = None,
+    layers: Layers | None = None,
+    keep_first: bool = False,
+    sharded: bool = False,
+) -> Ccs:
+    """The vector toward `target` at the block `layer`, by default the middle one, from `{class: texts}`.
+
+    `layers` names more blocks to keep statistics for, so that `refit` can move there. `sharded` is as in `learn_prism`.
+    """
+    shape, classes = geometry(configuration(model)), _checked_texts(texts)
+    layer = shape.layers // 2 if layer is None else layer_index(layer, shape.layers)
+    recipe = Recipe(str(target), layer, k, r, method, None if neutral is None else str(neutral))
+    recipe.check(classes, shape.hidden_size)
+    blocks = tuple(sorted({layer, *([] if layers is None else parse_layers(layers, shape.layers))}))
+    sums = learn_moments(model, tokenizer, classes, blocks, keep_first=keep_first, sharded=sharded)
+    given, used = sum(map(len, classes.values())), sum(each.moments.count for each in sums.values())
+    if used < given:
+        cause = "they are empty" if keep_first else "they have no token after the first, which is left out"
+        warnings.warn(f"{given - used} of {given} texts were skipped: {cause}", SteeringWarning, stacklevel=2)
+    norms = torch.stack([each.norms for each in sums.values()]).sum(0)
+    return Ccs(
+        vector=torch.zeros(shape.hidden_size),
+        recipe=recipe,
+        layers=blocks,
+        classes={name: each.moments for name, each in sums.items()},
+        mean_norms=norms / sum(each.tokens for each in sums.values()),
+        keep_first=keep_first,
+        skipped=given - used,
+        provenance=Provenance.of(model, ((name, text) for name in classes for text in classes[name]), used),
+    ).refit()
+
+
+def _checked_texts(texts: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
+    if not isinstance(texts, Mapping):
+        raise SteeringError("the texts must be a mapping from each class to its list of texts")
+    classes = {}
+    for name, given in texts.items():
+        listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+        if listed is None or not all(isinstance(text, str) for text in listed):
+            raise SteeringError(f"the class {name!r} must be a list of texts")
+        if not listed:
+            raise SteeringError(f"the class {name!r} is empty; give it texts, or leave it out")
+        classes[str(name)] = listed
+    return classes

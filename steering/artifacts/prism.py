@@ -1,0 +1,179 @@
+"""Prism-Δ on a model: learning, applying and storing its projections."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self, get_args
+
+import torch
+from torch import Tensor
+
+from ..errors import SteeringError
+from ..models.contrasts import learn_contrasts
+from ..models.layers import Layers
+from ..models.pairs import Pairs, read_pairs
+from ..reference import Contrast, Profile, prism_matrix, prism_projection, prism_spectrum
+from .highlighting import DELTA_MIN, GAMMA, Highlighting, check_thresholds, warn_if_gated
+from .provenance import Provenance
+from .storage import Stored, write
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrum:
+    basis: Tensor  # U of Ω_Δ, as columns, [L, H, d, d]
+    sigma: Tensor  # σ of Ω_Δ, falling, [L, H, d]
+    positive_direction: Tensor  # The leading left singular vector of Ω⁺, [L, H, d]
+
+    @classmethod
+    def of(cls, contrast: Contrast) -> Self:
+        basis, sigma = prism_spectrum(contrast)
+        positive = contrast.omega_positive
+        _, rising = torch.linalg.eigh(positive @ positive.mT)  # Cheaper than an SVD, and as good for the first vector.
+        return cls(basis.float(), sigma, rising[..., -1].float())
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """Keys or values. The authors' files have no spectrum."""
+
+    projector: Tensor  # P, [L, H, d, d]
+    weight: Tensor  # w, [L, H]
+    discriminability: Tensor  # D, [L, H]
+    spectrum: Spectrum | None = None
+
+    @classmethod
+    def fit(
+        cls, spectrum: Spectrum, discriminability: Tensor, gamma: float, delta_min: float, profile: Profile
+    ) -> Self:
+        projector, weight = prism_projection(
+            spectrum.basis.double(), spectrum.sigma, discriminability, gamma=gamma, delta_min=delta_min, profile=profile
+        )
+        return cls(projector.float(), weight.float(), discriminability, spectrum)
+
+    @classmethod
+    def released(cls, projector: Tensor, discriminability: Tensor, delta_min: float) -> Self:
+        """From finished projectors, as the authors' code stores them."""
+        return cls(projector, torch.nn.functional.softplus(discriminability - delta_min).float(), discriminability)
+
+    @property
+    def rank(self) -> Tensor:
+        """`[L, H]`; 0 for a gated head."""
+        return self.projector.diagonal(dim1=-2, dim2=-1).sum(-1).round().long()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Prism(Highlighting):
+    key: Channel
+    value: Channel | None = None
+    profile: Profile = "released"
+
+    @property
+    def channels(self) -> dict[str, Channel]:
+        return {"key": self.key} | ({"value": self.value} if self.value else {})
+
+    @property
+    def projectors(self) -> dict[str, Tensor]:
+        return {name: channel.projector for name, channel in self.channels.items()}
+
+    def apply(
+        self, model: Any, mask: Tensor, *, gain_k: float = 0.4, gain_v: float = 0.0, layers: Layers = "all"
+    ) -> AbstractContextManager[None]:
+        """Within the `with` block, the keys and values of the masked tokens become `x + g·w·Px`."""
+        if gain_v and not self.value:
+            raise SteeringError("the artifact has no value projectors; use gain_v=0, or one with both channels")
+        gains = {"key": gain_k, "value": gain_v}
+
+        def matrices() -> dict[str, Tensor]:
+            steered = {name: channel for name, channel in self.channels.items() if gains[name]}
+            return {name: prism_matrix(each.projector, each.weight, gains[name]) for name, each in steered.items()}
+
+        return self._apply(model, mask, layers, {"gain_k": gain_k, "gain_v": gain_v}, matrices)
+
+    def refit(self, *, gamma: float | None = None, delta_min: float | None = None) -> Self:
+        """The same learning under other thresholds, with no model."""
+        gamma = self.gamma if gamma is None else gamma
+        delta_min = self.delta_min if delta_min is None else delta_min
+        assert delta_min is not None and self.delta_min is not None  # Only SEKA's files lack it.
+        check_thresholds(GAMMA if gamma is None else gamma, delta_min)
+        channels: dict[str, Any] = {}
+        for name, each in self.channels.items():
+            if each.spectrum and gamma is not None:
+                channels[name] = Channel.fit(each.spectrum, each.discriminability, gamma, delta_min, self.profile)
+            elif gamma == self.gamma and delta_min >= self.delta_min:
+                kept = (each.discriminability >= delta_min)[..., None, None]
+                channels[name] = Channel.released(each.projector * kept, each.discriminability, delta_min)
+            else:
+                raise SteeringError("the artifact holds no spectra, so delta_min can only rise; learn it again")
+        return replace(self, gamma=gamma, delta_min=delta_min, **channels)._reviewed()
+
+    def _reviewed(self) -> Self:
+        channels = {name: (each.projector, each.discriminability) for name, each in self.channels.items()}
+        warn_if_gated(channels, self.delta_min or 0, self.provenance)
+        return self
+
+    def save(self, path: str | PathLike[str]) -> None:
+        tensors = {}
+        for name, channel in self.channels.items():
+            parts = vars(channel) | (vars(channel.spectrum) if channel.spectrum else {})
+            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items() if isinstance(tensor, Tensor)}
+        fields = {name: getattr(self, name) for name in ("layers", "profile", "gamma", "delta_min")}
+        write(Path(path), self.provenance, {"kind": "prism", **fields}, tensors)
+
+
+def restore_prism(stored: Stored) -> Prism:
+    def channel(name: str) -> Channel:
+        spectrum = None
+        if f"{name}.basis" in stored.entries:
+            spectrum = Spectrum(
+                stored.tensor(f"{name}.basis", "LHdd"),
+                stored.tensor(f"{name}.sigma", "LHd", torch.float64),
+                stored.tensor(f"{name}.positive_direction", "LHd"),
+            )
+        return Channel(
+            stored.tensor(f"{name}.projector", "LHdd"),
+            stored.tensor(f"{name}.weight", "LH"),
+            stored.tensor(f"{name}.discriminability", "LH", torch.float64),
+            spectrum,
+        )
+
+    return Prism(
+        layers=stored.layers(),
+        key=channel("key"),
+        value=channel("value") if "value.projector" in stored.entries else None,
+        profile=stored.field("profile", str, get_args(Profile)),
+        gamma=stored.field("gamma", int | float | None),
+        delta_min=stored.field("delta_min", int | float),
+        provenance=stored.provenance() if stored.field("provenance", dict | None) else None,
+    )
+
+
+def learn_prism(
+    model: Any,
+    tokenizer: Any,
+    pairs: Pairs = None,
+    *,
+    gamma: float = GAMMA,
+    delta_min: float = DELTA_MIN,
+    profile: Profile = "released",
+    sharded: bool = False,
+) -> Prism:
+    """Both channels of every layer, from `pairs`: mappings, a file, or by default the built-in ones.
+
+    With `sharded`, the processes of `torch.distributed` share the work: all of them call this, and all get the result.
+    """
+    check_thresholds(gamma, delta_min)
+    records = read_pairs(pairs)
+    contrasts = learn_contrasts(model, tokenizer, records, profile, sharded=sharded)
+    key, value = (
+        Channel.fit(Spectrum.of(each), each.discriminability(profile), gamma, delta_min, profile) for each in contrasts
+    )
+    return Prism(
+        layers=tuple(range(len(key.weight))),
+        key=key,
+        value=value,
+        profile=profile,
+        gamma=gamma,
+        delta_min=delta_min,
+        provenance=Provenance.of(model, (record.fields for record in records), contrasts[0].rows),
+    )._reviewed()

@@ -1,0 +1,60 @@
+"""What an artifact was learned from, and whether it fits a model."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import try_to_load_from_cache
+
+from ..errors import SteeringError, SteeringWarning
+from ..models.sites import Geometry, decoder, geometry
+
+
+@dataclass(frozen=True)
+class Provenance:
+    model: str
+    revision: str | None  # The Hub commit; a folder has none.
+    dtype: str
+    geometry: Geometry
+    data_hash: str
+    rows: int  # Answer tokens or texts that were learned from.
+
+    @classmethod
+    def of(cls, model: Any, data: Iterable[object], rows: int) -> Self:
+        digest = hashlib.sha256()
+        for item in data:
+            digest.update(json.dumps(item, sort_keys=True).encode() + b"\n")
+        dtype = str(decoder(model).dtype).removeprefix("torch.")
+        config = model.config
+        return cls(config.name_or_path, revision(config), dtype, geometry(config), digest.hexdigest(), rows)
+
+    def check_fit(self, config: Any) -> None:
+        if (shape := geometry(config)) != self.geometry:
+            raise SteeringError(
+                f"the artifact was learned on {self.model or 'a model'} with {_describe(self.geometry)}, "
+                f"and this model has {_describe(shape)}; learn one on this model"
+            )
+        # A folder may well be a copy of the same model, so only two Hub ids tell.
+        if self.revision and config.name_or_path.lower() != self.model.lower() and revision(config):
+            message = f"the artifact was learned on {self.model}, not on {config.name_or_path}"
+            warnings.warn(message, SteeringWarning, stacklevel=4)
+
+
+def revision(config: Any) -> str | None:
+    """Newer releases of transformers do not keep the commit, which leaves the one that the Hub's cache holds."""
+    if commit := getattr(config, "_commit_hash", None):
+        return commit
+    with suppress(ValueError):  # The name is no Hub id.
+        cached = try_to_load_from_cache(config.name_or_path, "config.json")
+        if isinstance(cached, str) and not Path(config.name_or_path).is_dir():
+            return Path(cached).parent.name
+    return None
+
+
+def _describe(shape: Geometry) -> str:
+    return f"{shape.layers} layers of width {shape.hidden_size} and {shape.heads} KV heads of {shape.head_size}"

@@ -1,0 +1,156 @@
+"""Columns of CSV, TSV and JSON Lines files, by name or by number."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from .errors import SteeringError
+from .files import Record, read_records, read_text
+
+_SEPARATORS = "\t,;|"
+_HEAD = 20  # Rows among which the header may stand, below a title, and by which the separator is told.
+
+_Row = tuple[int, list[str]]
+
+
+def read_table(path: Path, columns: Sequence[str], *, header: bool | None = None) -> list[Record]:
+    """The given columns of each row. A column is a name, in any case, or a number from 1.
+
+    Unless `header` says otherwise, a file has a header if a column is asked for by name.
+    """
+    text = read_text(path)
+    if not text.strip():
+        raise SteeringError(f"{path} holds no records")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip()[0] in "{["):
+        return [
+            Record(place, {name: _field(place, fields, name) for name in columns})
+            for place, fields in read_records(path)
+        ]
+    names = [_name(column) for column in columns if not _is_number(column)]
+    if names and header is False:
+        raise SteeringError(f"a file without a header has no column {names[0]!r}; give columns by number, from 1")
+    rows = _rows(path, text, _separator(path, text, names, suffix))
+    titles = _header(path, rows, names) if names or header else []
+    places = {column: int(column) - 1 if _is_number(column) else titles.index(_name(column)) for column in columns}
+    records, width = [], len(titles)
+    for line, cells in rows:
+        place, width = f"{path}, line {line}", width or len(cells)
+        if any(cell.strip() for cell in cells[width:]):
+            raise SteeringError(f"{place}: {len(cells)} columns, not {width}; quote any text that holds the separator")
+        for column, index in places.items():
+            if not 0 <= index < len(cells):
+                raise SteeringError(f"{place}: no column {column} among {len(cells)}; columns are numbered from 1")
+        if [_name(cell) for cell in cells] != titles:  # Files that were joined repeat their header.
+            records.append(Record(place, {column: cells[index].strip() for column, index in places.items()}))
+    if not records:
+        raise SteeringError(f"{path} holds no records")
+    return records
+
+
+def read_labelled(path: Path, text: str, label: str, *, header: bool | None = None) -> dict[str, list[str]]:
+    """The texts of each label, both in the file's order. Labels that are numbers become their text."""
+    if _name(text) == _name(label):
+        raise SteeringError(f"the text and the label are both the column {text!r}; choose two columns")
+    classes: dict[str, list[str]] = {}
+    records = read_table(path, (text, label), header=header)
+    for place, fields in records:
+        given = fields[label]
+        if isinstance(given, list) and len(given) == 1:  # As data sets that allow several labels store one.
+            [given] = given
+        name = given.strip() if isinstance(given, str) else json.dumps(given)
+        if not isinstance(given, str | int | float) or not name:
+            raise SteeringError(f"{place}: the label is {given!r}; give each text one label")
+        if not isinstance(fields[text], str):
+            raise SteeringError(f"{place}: the text is {fields[text]!r}; give a string")
+        classes.setdefault(name, []).append(fields[text].strip())
+    place, first = records[0]
+    is_numbered = header is None and _is_number(text) and _is_number(label)
+    # A header among the data would be a class of one text, which weighs as much as any other.
+    if is_numbered and len(next(iter(classes.values()))) == 1 and len(first[text].split()) <= 2:
+        raise SteeringError(f"{place} looks like a header; say so with --header, or deny it with --no-header")
+    return classes
+
+
+def _name(title: str) -> str:
+    return "_".join(title.lower().split())
+
+
+def _is_number(column: str) -> bool:
+    return column.isascii() and column.isdigit() and len(column) < 10
+
+
+def _field(place: str, fields: dict[str, Any], column: str) -> Any:
+    if _is_number(column) and column not in fields:
+        raise SteeringError(
+            f"{place}: JSON fields have no order; in place of {column}, name one of {', '.join(fields)}"
+        )
+    found = [value for name, value in fields.items() if _name(name) == _name(column)]
+    if len(found) != 1:
+        raise SteeringError(f"{place}: {len(found) or 'no'} fields are named {column!r}; there are {', '.join(fields)}")
+    return found[0]
+
+
+def _separator(path: Path, text: str, names: list[str], suffix: str) -> str:
+    """The one that gives the wanted header or, with numbered columns, splits the first rows evenly."""
+    fitting = []
+    for separator in _SEPARATORS:
+        try:
+            head = [cells for _, cells in islice(_rows(path, text, separator), _HEAD)]
+        except SteeringError:
+            continue
+        if names:
+            fits = any(len(cells) > 1 and set(names) <= set(map(_name, cells)) for cells in head)
+        else:
+            fits = len(widths := set(map(len, head))) == 1 and widths != {1}
+        if fits:
+            fitting.append(separator)
+    usual = "\t" if suffix == ".tsv" or "\t" in text.lstrip().partition("\n")[0] else ","
+    if len(fitting) > 1 and usual not in fitting:
+        raise SteeringError(f"{path} splits at both {fitting[0]!r} and {fitting[1]!r}; save it with tabs or commas")
+    return fitting[0] if len(fitting) == 1 else usual
+
+
+def _rows(path: Path, text: str, separator: str) -> Iterator[_Row]:
+    """Rows that are not blank, each with its first line."""
+    quoting = csv.QUOTE_NONE if separator == "\t" and not _is_quoted(text) else csv.QUOTE_MINIMAL
+    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells) and cells != ["sep=", ""]:  # Excel's own first line
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise SteeringError(f'{path}, line {line}: {error}; close each quote, and write "" for one in a text') from None
+
+
+def _is_quoted(text: str) -> bool:
+    """Tab-separated files come quoted, as spreadsheets write them, or plain, with quotes that are only text."""
+    lines = [line for line in text.split("\n") if line.strip()]
+    try:
+        rows = sum(any(map(str.strip, row)) for row in csv.reader(io.StringIO(text), delimiter="\t", strict=True))
+    except csv.Error:
+        return False
+    # If every line is a whole row, then a quote that joins two of them is a stray one.
+    return rows == len(lines) or len({line.count("\t") for line in lines}) > 1
+
+
+def _header(path: Path, rows: Iterator[_Row], names: list[str]) -> list[str]:
+    """Takes the rows up to the header."""
+    first = next(rows, (1, []))
+    for line, cells in chain([first], islice(rows, _HEAD - 1)):
+        titles = [_name(cell) for cell in cells]
+        if set(names) <= set(titles):
+            if twice := [name for name in names if titles.count(name) > 1]:
+                raise SteeringError(f"{path}, line {line}: two columns are named {twice[0]!r}; rename one")
+            return titles
+    missing = next(name for name in names if name not in map(_name, first[1]))
+    raise SteeringError(
+        f"{path} has no column {missing!r}: its first row is {str(first[1])[:120]}; "
+        "name the columns in a header, or choose others by name or number"
+    )
