@@ -1,0 +1,118 @@
+"""Answers requests under a method, in batches. Requests with the same prompt and spans share one prefill."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from steering.errors import SteeringError
+
+from .method import Method
+from .prompts import FIRST_TOKEN, GENERATE, Prompt, Request
+
+T = TypeVar("T")
+Tokens = tuple[int, ...]
+
+# Long prompts gain nothing from a batch on a CPU, and fill a GPU's memory.
+_CHARACTERS_ON_CPU, _CHARACTERS_ON_GPU = 16_000, 160_000
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "temperature": 0.0}
+
+
+def batches(items: Sequence[T], length: Callable[[T], int], size: int, device: torch.device) -> Iterator[list[T]]:
+    """Longest first, so that there is little padding and a prompt that is too long is met at once."""
+    budget = _CHARACTERS_ON_CPU if device.type == "cpu" else _CHARACTERS_ON_GPU
+    ordered, at = sorted(items, key=length, reverse=True), 0
+    while at < len(ordered):
+        rows = max(1, min(size, budget // max(1, length(ordered[at]))))
+        yield ordered[at : at + rows]
+        at += rows
+
+
+@torch.no_grad()
+def answer(
+    method: Method, requests: Sequence[Request], batch_size: int, advance: Callable[[int], object] = int
+) -> list[Any]:
+    """A text for each generation, and a log-probability and whether it is the greedy choice for each likelihood."""
+    # What the model reads, to the requests that it serves: the place of each, and its tokens or settings.
+    scored: dict[Prompt, list[tuple[int, Any]]] = defaultdict(list)
+    generated: dict[Prompt, list[tuple[int, Any]]] = defaultdict(list)
+    for place, (kind, given, argument) in enumerate(requests):
+        prompt = method.rewrite(given)
+        if kind == GENERATE:
+            generated[prompt].append((place, argument))
+        elif kind == FIRST_TOKEN:
+            scored[prompt].append((place, method.kit.tokens(argument, special=False)[:1]))
+        else:
+            prompt, tokens = _split(method, prompt, argument)
+            scored[prompt].append((place, tokens))
+
+    responses: list[Any] = [None] * len(requests)
+    for groups, serve in ((scored, _score), (generated, _generate)):
+        for prompts in batches(list(groups), lambda prompt: len(prompt.text), batch_size, method.kit.model.device):
+            rows = [(row, argument) for row, prompt in enumerate(prompts) for _, argument in groups[prompt]]
+            places = [place for prompt in prompts for place, _ in groups[prompt]]
+            for place, response in zip(places, serve(method, prompts, rows), strict=True):
+                responses[place] = response
+            advance(len(places))
+    return responses
+
+
+def _split(method: Method, prompt: Prompt, continuation: str) -> tuple[Prompt, Tokens]:
+    """As lm-eval does it: trailing white space belongs to the continuation, which is tokenized with its context."""
+    kit = method.kit
+    if not (context := prompt.text.rstrip()):
+        start = kit.tokenizer.bos_token or kit.tokenizer.eos_token
+        return Prompt(start), kit.tokens(prompt.text + continuation, special=False)
+    if any(start >= len(context) for start, _ in prompt.spans):
+        raise SteeringError("a span holds only the prompt's trailing white space, so it would be lost; widen it")
+    spans = tuple((start, min(end, len(context))) for start, end in prompt.spans)
+    if not (tokens := kit.tokens(prompt.text + continuation)[len(kit.tokens(context)) :]):
+        raise SteeringError(f"the continuation {continuation!r} adds no token to its prompt; start it with a space")
+    return Prompt(context, spans), tokens
+
+
+def _score(method: Method, prompts: list[Prompt], rows: list[tuple[int, Tokens]]) -> list[tuple[float, bool]]:
+    longest = max(len(tokens) for _, tokens in rows)
+    stream = method.start(prompts, method.kit.encode(prompts, longest - 1))
+    first = stream.logits.log_softmax(-1).cpu()
+    # Only continuations of several tokens need the model again: one row each, forked from the prompt's cache.
+    stems = list(dict.fromkeys((row, tokens[:-1]) for row, tokens in rows if len(tokens) > 1))
+    later = {}
+    if stems:
+        stream.keep(torch.tensor([row for row, _ in stems]))
+        padded = torch.tensor([stem + stem[-1:] * (longest - 1 - len(stem)) for _, stem in stems])
+        later = dict(zip(stems, stream.feed(padded).log_softmax(-1).cpu(), strict=True))
+    scores = []
+    for row, tokens in rows:
+        steps = list(zip([first[row], *later.get((row, tokens[:-1]), [])], tokens, strict=False))
+        score = sum(method.finite(logprobs[token]).item() for logprobs, token in steps)
+        scores.append((score, all(logprobs[token] == logprobs.max() for logprobs, token in steps)))
+    return scores
+
+
+def _generate(method: Method, prompts: list[Prompt], rows: list[tuple[int, dict[str, Any]]]) -> list[str]:
+    kit = method.kit
+    prompts, (limits, untils) = (
+        [prompts[row] for row, _ in rows],
+        zip(*(_stopping(one) for _, one in rows), strict=True),
+    )
+    batch = kit.encode(prompts, max(limits))
+
+    def text(row: int, tokens: list[int]) -> tuple[str, bool]:
+        whole = kit.tokenizer.decode(tokens, skip_special_tokens=True)
+        cut = min((whole.find(stop) for stop in untils[row] if stop in whole), default=None)
+        return whole[:cut], cut is not None
+
+    def finished(row: int, tokens: list[int]) -> bool:
+        return len(tokens) >= limits[row] or tokens[-1] in kit.end_tokens or bool(untils[row] and text(row, tokens)[1])
+
+    return [text(row, tokens)[0] for row, tokens in enumerate(method.generate(prompts, batch, max(limits), finished))]
+
+
+def _stopping(settings: dict[str, Any]) -> tuple[int, list[str]]:
+    for name, value in settings.items():
+        if name not in ("until", "max_gen_toks") and (name, value) not in _GREEDY.items():
+            raise SteeringError(f"decoding is greedy here, which {name}={value} is not part of; leave it out")
+    until = settings.get("until") or []
+    return settings.get("max_gen_toks", 256), [stop for stop in ([until] if isinstance(until, str) else until) if stop]

@@ -1,0 +1,122 @@
+"""One lm-eval model for every method: `--model steering --model_args pretrained=...,method=prism`."""
+
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.registry import register_model
+from lm_eval.models.huggingface import HFLM
+from tqdm import tqdm
+
+from steering.errors import SteeringError
+
+from .answers import answer
+from .inputs import Inputs
+from .kit import Kit
+from .method import Method, Settings
+from .prompts import FIRST_TOKEN, GENERATE, LIKELIHOOD, Prompt, Request
+from .published import known_settings
+from .registry import METHODS, Choice, applies
+
+_SETTINGS = {name for method in METHODS.values() for name in method.defaults}
+_BATCH_SIZE = 16
+
+
+@register_model("steering")
+class SteeredLM(HFLM):
+    """Takes the arguments of `hf`, a method with its settings, and the files that it needs.
+
+    It steers any task whose docs have a `prompt` and its `spans`, as `[start, end]` character offsets.
+    """
+
+    def __init__(
+        self,
+        pretrained: Any,
+        method: str = "vanilla",
+        *,
+        artifact: str | None = None,
+        pairs: str | None = None,
+        heads: str | None = None,
+        port: str | None = None,
+        **arguments: Any,
+    ) -> None:
+        given = {name: arguments.pop(name) for name in _SETTINGS & set(arguments)}
+        self._choice = Choice.parse(method, given.items())
+        if unused := [name for name in given if not applies(name, self._choice.name)]:
+            raise SteeringError(f"the method {method} has no setting {unused[0]}; leave it out, or name another method")
+        files = {
+            name: Path(file) for name, file in (("artifact", artifact), ("pairs", pairs), ("heads", heads)) if file
+        }
+        inputs = Inputs(self._choice.method.uses, port=port, **files)
+        super().__init__(pretrained, **arguments)
+        if hasattr(self, "accelerator"):  # HFLM shards only over several GPUs, and by the rank within one machine.
+            self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
+        self._kit = Kit(
+            self.model,
+            self.tokenizer,
+            inputs,
+            max_length=self._max_length,
+            add_special_tokens=self.add_bos_token is not False,
+        )
+        self._used: dict[str, Settings] = {}
+        self._method_for = cache(self._build_method)
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        return self._answer(LIKELIHOOD, requests, disable_tqdm)
+
+    def first_token_loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        return self._answer(FIRST_TOKEN, requests, False)
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        return self._answer(GENERATE, requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        if self._choice.name != "vanilla":
+            raise SteeringError("rolling likelihoods cannot be steered; use method=vanilla for this task")
+        return super().loglikelihood_rolling(requests, disable_tqdm)
+
+    def set_cache_hook(self, cache_hook: Any) -> NoReturn:
+        raise SteeringError(
+            "--use_cache would serve one method's results to another, as its keys hold neither method nor span; "
+            "leave it out, or use `steering bench`, which resumes"
+        )
+
+    def get_model_info(self) -> dict[str, Any]:
+        return super().get_model_info() | {"method": self._choice.label, "settings": self._used}
+
+    def _build_method(self, task: str) -> Method:
+        def no_examples() -> NoReturn:
+            raise SteeringError(
+                f"{self._choice.name} has no validation data here; give heads=, which `steering bench` writes"
+            )
+
+        _, known = known_settings(self._kit.name, task.rpartition("::")[2], self._choice.name)
+        method = self._choice.method
+        self._used[task] = method.starting(self._kit, known) | self._choice.pinned
+        return method(self._kit, self._used[task], no_examples)
+
+    def _answer(self, kind: str, instances: list[Instance], quiet: bool) -> list[Any]:
+        size = self.batch_size if isinstance(self.batch_size, int) else _BATCH_SIZE
+        by_task, responses = defaultdict(list), {}
+        for place, instance in enumerate(instances):
+            by_task[instance.task_name or ""].append(place)
+        with tqdm(total=len(instances), desc=f"Running {kind} requests", disable=quiet or self.rank != 0) as bar:
+            for task, places in by_task.items():
+                requests = [Request(kind, _prompt(instances[place]), instances[place].args[1]) for place in places]
+                responses.update(zip(places, answer(self._method_for(task), requests, size, bar.update), strict=True))
+        return [responses[place] for place in range(len(instances))]
+
+
+def _prompt(instance: Instance) -> Prompt:
+    """The doc's spans, moved to where its prompt stands in the request: a template or examples may come first."""
+    context, doc = instance.args[0], instance.doc or {}
+    if not (doc.get("spans") and "prompt" in doc):
+        return Prompt(context)
+    text, spans = Prompt.of(doc)
+    if (shift := context.rfind(text.rstrip())) < 0:  # Requests of one doc may differ after its last span.
+        shift = context.rfind(text[: max(end for _, end in spans)])
+    if shift < 0:
+        raise SteeringError("a request does not hold its doc's prompt, so the span is lost; run without the template")
+    return Prompt(context, tuple((start + shift, end + shift) for start, end in spans))
