@@ -1,0 +1,52 @@
+import math
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from steering.cli.options import Device, Dtype
+from steering.errors import SteeringError, SteeringWarning
+
+from .speed_figures import Results
+from .speed_report import regressions, report
+
+PARTS = ("kernels", "latency", "hooks", "learning")
+
+
+def speed(
+    model: Annotated[str | None, Option(help="A Hub id or a model folder. Default: random weights, offline.")] = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    only: Annotated[str, Option(metavar="PARTS", help="The parts to measure.")] = ",".join(PARTS),
+    data: Annotated[Path | None, Option(help="Pairs to learn from. Default: the built-in ones.")] = None,
+    batch: Annotated[int | None, Option(min=1, help="Rows in the long prefill and the kernels' input.")] = None,
+    tokens: Annotated[int | None, Option(min=1, help="Tokens in each of those rows.")] = None,
+    rounds: Annotated[int | None, Option(min=1, help="Times to run each side. Default: by the part.")] = None,
+    json: Annotated[Path | None, Option(help="Save the figures here.")] = None,
+    compare: Annotated[Path | None, Option(help="Fail if a figure is worse than in this saved run.")] = None,
+    tolerance: Annotated[float, Option(min=0, help="How much worse a figure may be: 0.1 is 10%.")] = 0.1,
+) -> None:
+    """Measure speed and memory beside the baselines."""
+    parts = [part.strip().lower() for part in only.split(",")]
+    if unknown := [part for part in parts if part not in PARTS]:
+        raise SteeringError(f"--only has no part {unknown[0]!r}; use some of {','.join(PARTS)}")
+    if not math.isfinite(tolerance):
+        raise SteeringError(f"--tolerance is {tolerance}; give a finite number")
+    old = Results.load(compare) if compare else None
+
+    from .speed import Plan, measure
+
+    new = measure(Plan(parts, model, dtype, device, data, batch, tokens, rounds))
+    regressed = regressions(new, old, tolerance) if old else []
+    print("\n".join(report(new, old, regressed)))
+    if json:
+        new.save(json)
+    if old and not any(map(old.counterpart, new.figures)):
+        raise SteeringError(
+            f"{compare} has no figure in this run's settings; give the same options as when it was saved"
+        )
+    if old and any(old.machine.get(name) != new.machine[name] for name in ("device", "threads")):
+        warnings.warn(f"{compare} is from another device or thread count, which moves ratios", SteeringWarning, 1)
+    if regressed:
+        raise Exit(1)

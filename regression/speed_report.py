@@ -1,0 +1,52 @@
+"""A speed run as text for the terminal."""
+
+from collections.abc import Iterator
+
+from .speed_figures import KINDS, Figure, Results
+
+
+def regressions(new: Results, old: Results, tolerance: float) -> list[Figure]:
+    return [
+        each for each in new.figures if (before := old.counterpart(each)) and each.regressed_from(before, tolerance)
+    ]
+
+
+def report(new: Results, old: Results | None, regressed: list[Figure]) -> Iterator[str]:
+    yield ", ".join(f"{name}: {value}" for name, value in new.machine.items())
+    yield _row("", "median", "quartiles", "target", "before" if old else "")
+    for setting in dict.fromkeys(figure.setting for figure in new.figures):
+        yield setting
+        for figure in (each for each in new.figures if each.setting == setting):
+            spread = f"{_number(figure.low)} to {_number(figure.high)}" if figure.rounds > 1 else "one run"
+            outcome = "met" if figure.meets_target else "MISSED"
+            target = "" if figure.target is None else f"{_target(figure.id)} {outcome}"
+            before = _before(figure, old) + " REGRESSED" * (figure in regressed) if old else ""
+            yield _row(KINDS[figure.id].meaning, _number(figure.value), spread, target, before)
+    for id, reason in new.not_measured:
+        yield f"not measured: {KINDS[id].meaning} ({reason})"
+    judged = {figure.id for figure in new.figures if figure.target is not None}
+    if unjudged := [id for id, kind in KINDS.items() if kind.target is not None and id not in judged]:
+        yield "Targets not measured in their own setting:"
+        for id in unjudged:
+            where = "on a GPU" if KINDS[id].target_on == "cuda" else "on a CPU, with a real --model"
+            yield _row(KINDS[id].meaning, "", "", _target(id), where)
+    if old:
+        compared = sum(old.counterpart(figure) is not None for figure in new.figures)
+        yield f"{len(regressed)} regressed, of {compared} compared; the saved run has {len(old.figures)} figures."
+
+
+def _before(figure: Figure, old: Results) -> str:
+    before = old.counterpart(figure)
+    return _number(before.value) if before else "none"
+
+
+def _target(id: str) -> str:
+    return f"{'≥' if KINDS[id].higher_is_better else '≤'} {KINDS[id].target:g}"
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 0.1 else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
+
+
+def _row(meaning: str, value: str, spread: str, target: str, note: str) -> str:
+    return f"  {meaning:<42}{value:>7}  {spread:<17} {target:<14}{note}".rstrip()

@@ -1,0 +1,115 @@
+"""Clocks, peak memory, and the interleaving that lets a ratio survive a busy machine."""
+
+import gc
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
+
+Run = Callable[[], object]
+Clock = Callable[[Run], float]
+
+
+def interleave(
+    label: str, runs: Mapping[str, Run], rounds: int, clock: Clock, *, warm: bool = True
+) -> dict[str, np.ndarray]:
+    """The seconds of each run in each round. The order turns by one each round, so that none always follows another."""
+    announce(label)
+    names = list(runs)
+    for name in names if warm else ():
+        runs[name]()
+    seconds = {name: np.empty(rounds) for name in names}
+    console = Console(stderr=True)
+    # Drawn between rounds only: a thread that redrew it would be timed too.
+    for turn in track(
+        range(rounds),
+        escape(label),
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=not console.is_terminal,
+    ):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            seconds[name][turn] = clock(runs[name])
+    return seconds
+
+
+def announce(label: str) -> None:
+    print(f"measuring {label}", file=sys.stderr, flush=True)
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    return f"{device.type}, {str(dtype).removeprefix('torch.')}"
+
+
+def wall_clock(run: Run) -> float:
+    """What a user waits for, launch overhead included."""
+    _wait()
+    start = time.perf_counter()
+    run()
+    _wait()
+    return time.perf_counter() - start
+
+
+def device_clock(device: torch.device) -> Clock:
+    """What one operation takes on its device. On a GPU it starts from a cold cache, which also hides its launch."""
+    if device.type != "cuda":
+        return wall_clock
+    flush = torch.empty(256 << 20, dtype=torch.uint8, device=device)
+
+    def clock(run: Run) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        stream = torch.cuda.current_stream(device)
+        flush.zero_()
+        start.record(stream)
+        run()
+        end.record(stream)
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return clock
+
+
+def peak_memory(run: Run) -> int:
+    """In bytes: of tensors on the GPUs if any is in use, and otherwise of this whole process."""
+    gc.collect()
+    if gpus := _busy_gpus():
+        for gpu in gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        run()
+        return sum(torch.cuda.max_memory_allocated(gpu) for gpu in gpus)
+    # Sampled, as the system's own high-water mark cannot be reset, and loading the model has set it.
+    process, done = psutil.Process(), threading.Event()
+
+    def watch() -> int:
+        peak = process.memory_info().rss
+        while not done.wait(0.002):
+            peak = max(peak, process.memory_info().rss)
+        return peak
+
+    with ThreadPoolExecutor(1) as pool:
+        watcher = pool.submit(watch)
+        try:
+            run()
+        finally:
+            done.set()
+    return watcher.result()
+
+
+def _busy_gpus() -> list[int]:
+    """Those that hold some of our tensors."""
+    return [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_allocated(gpu)]
+
+
+def _wait() -> None:
+    for gpu in _busy_gpus():
+        torch.cuda.synchronize(gpu)
