@@ -12,6 +12,8 @@ from .tokens import Tokens, send
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_HEAD_SIZE = 256
+# Tokens that plain PyTorch gathers at a time: few enough to stay in the cache until they are written back.
+_BLOCK = 512
 
 
 class HeadEdit:
@@ -43,9 +45,10 @@ class HeadEdit:
 
     def _gathered(self, x: Tensor, tokens: Tokens) -> None:
         heads, matrices = self._operands(x.device, _wide(x), x.shape[3])
-        place = (*tokens.on(x.device), heads[:, None])
-        picked = x[place].to(matrices.dtype)
-        x[place] = (picked + picked @ matrices).to(x.dtype)
+        for rows, columns in tokens.on(x.device).split(_BLOCK, 1):
+            place = rows, columns, heads[:, None]
+            picked = x[place].to(matrices.dtype)
+            x[place] = torch.baddbmm(picked, picked, matrices).to(x.dtype)
 
     def _dense(self, x: Tensor, tokens: Tokens) -> None:
         """With no shape that depends on the mask, and nothing kept for later calls, so that it can be traced."""

@@ -55,6 +55,12 @@ def test_plain_pytorch_rounds_once(dtype):
     torch.testing.assert_close(VectorAdd(vector, 0.2)(hidden), expected)
 
 
+def test_plain_pytorch_over_several_blocks():
+    x, mask, matrix = inputs()
+    x, mask = x.repeat(1, 200, 1, 1), mask.repeat(1, 200)
+    torch.testing.assert_close(edited(x, mask, matrix), exact(x, mask, matrix))
+
+
 @pytest.mark.parametrize("size", [1, 3, 24])
 def test_functions_have_the_signatures_of_the_reference(size):
     x, mask, matrix = inputs(size)
