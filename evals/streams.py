@@ -1,5 +1,6 @@
 """Prompts that a model has read once, and that can be continued in any number of ways."""
 
+import inspect
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -29,6 +30,8 @@ class ModelStream:
     def __init__(self, model: Any, batch: Batch, *, hide_highlights: bool = False) -> None:
         # Without a configuration the cache keeps every column, also in sliding-window layers, whose masks hide them.
         self._model, self._cache = model, DynamicCache()
+        # The argument's name differs between releases of transformers.
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         positions = (batch.attention.cumsum(-1) - 1).clamp(min=0)
         self._attention = batch.attention * ~batch.highlighted if hide_highlights else batch.attention
         self.logits = self._forward(batch.ids, positions, logits=1)[:, 0]
@@ -45,7 +48,8 @@ class ModelStream:
         self._position = positions[:, -1:]
         inputs = {"input_ids": ids, "attention_mask": self._attention, "position_ids": positions}
         inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
-        return self._model(**inputs, past_key_values=self._cache, use_cache=True, logits_to_keep=logits).logits.float()
+        cache = {self._cache_name: self._cache}
+        return self._model(**inputs, **cache, use_cache=True, logits_to_keep=logits).logits.float()
 
 
 class MixedStream:

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from steering.evals.inputs import Inputs
+from steering.evals.kit import Kit
+from steering.evals.registry import Choice
+from steering.models.pairs import read_pairs
+from steering.models.tiny import save_tiny, tiny_model, tiny_tokenizer
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEERING_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return str(save_tiny("llama", tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="session")
+def few_pairs(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pairs") / "pairs.json"
+    path.write_text(json.dumps([record.fields for record in read_pairs()[:4]]))
+    return path
+
+
+@pytest.fixture(scope="session")
+def make_method(few_pairs):
+    """A method by its label, on a tiny model or a given one, with no head gated."""
+
+    def make(label, model="llama", examples=list, **files):
+        model = tiny_model(model) if isinstance(model, str) else model
+        choice = Choice.parse(label, [] if "artifact" in files else [("delta_min", 0)])
+        if "pairs" in choice.method.uses and "artifact" not in files:
+            files["pairs"] = few_pairs
+        kit = Kit(model, tiny_tokenizer(), Inputs(choice.method.uses, **files))
+        return choice.method(kit, choice.method.starting(kit, {}) | choice.pinned, examples)
+
+    return make
+
+
+@pytest.fixture
+def bench(cli, tiny, few_pairs, tmp_path):
+    """`steering bench` on a tiny model and the sample. A later option wins over an earlier one."""
+
+    def run(*options, methods="vanilla,prism", out="out"):
+        learning = ("--pairs", few_pairs, "--set", "delta_min=0") if "prism" in methods or methods == "all" else ()
+        usual = "--model", tiny, "--tasks", "counterfact", "--methods", methods, "--data", "sample"
+        done = cli("bench", *usual, "--out", tmp_path / out, *learning, *options)
+        done.out = tmp_path / out
+        if done.returncode == 0:
+            done.results = json.loads((done.out / "results.json").read_text())
+            done.samples = [json.loads(line) for line in (done.out / "samples.jsonl").read_text().splitlines()]
+        return done
+
+    return run
