@@ -40,7 +40,7 @@ def launch(port: Port, kernel: str, *tensors: Tensor, **keywords: float) -> Any:
         raise
     except BaseException as error:
         if "0 active drivers" in str(error):
-            raise NotCovered("there is no GPU; set TRITON_INTERPRET=1 to interpret the port's kernels") from None
+            raise NotCovered("there is no GPU; pass --kernels to interpret the port's kernels") from None
         raise PortError(f"{kernel} raised {describe(error)}") from error
     return result
 

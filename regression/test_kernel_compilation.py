@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from steering.checks.check import NotCovered, check
@@ -30,13 +31,14 @@ def _compilation_check(capability: int) -> Any:
     def compiles(port: Port, case: None) -> Iterator[Comparison]:
         if not find_spec("triton"):
             raise NotCovered("Triton is not installed")
-        command = [sys.executable, "-P", "-m", f"{__package__}.kernel_compilation", str(capability)]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("kernel_compilation.py")), str(capability)]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TRITON_INTERPRET": "0"})
         if done.returncode:
             raise PortError(f"compiling for sm_{capability} failed:\n{done.stderr[-2000:]}")
         for line in done.stdout.splitlines():
             yield from shortcomings(json.loads(line))
 
+    compiles.__name__ = f"test_compiles_sm{capability}"
     compiles.__doc__ = (
         f"This package's kernels compile for sm_{capability} with 16-byte accesses, no spills and no TF32."
     )

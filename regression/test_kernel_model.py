@@ -70,6 +70,7 @@ def _model_check(precision: str) -> Any:
     def agrees(port: Port, case: ModelCase) -> Iterator[Comparison]:
         yield _compare(case, partial(_hooked, partial(launch, port, "edit_kernel")))
 
+    agrees.__name__ = f"test_model_{precision}"
     agrees.__doc__ = f"In {precision}, a model with the edit kernel and flash attention agrees with eager attention."
     return check(f"kernel.model_{precision}", "edit_kernel", pinned=_cases(precision))(agrees)
 

@@ -25,6 +25,7 @@ def _edit_check(precision: str) -> Any:
         launch(port, "edit_kernel", *inputs)
         yield judge(inputs.x)
 
+    agrees.__name__ = f"test_edit_{precision}"
     agrees.__doc__ = f"In {precision}, the edit kernel gives x + Mx for every layout, size and mask."
     cases, strategy = pinned_edits(precision), edit_cases(precision)
     return check(f"kernel.edit_{precision}", "edit_kernel", pinned=cases, strategy=strategy)(agrees)
@@ -36,6 +37,7 @@ def _add_check(precision: str) -> Any:
         judge = case.judge(hidden, vector)
         yield judge(launch_add(port, hidden, vector, case.alpha))
 
+    agrees.__name__ = f"test_add_{precision}"
     agrees.__doc__ = f"In {precision}, the add kernel gives h + α‖h‖v/‖v‖, for attention sinks and tiny states too."
     cases, strategy = pinned_adds(precision), add_cases(precision)
     return check(f"kernel.add_{precision}", "add_kernel", pinned=cases, strategy=strategy)(agrees)

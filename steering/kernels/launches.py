@@ -1,5 +1,6 @@
 """How each program is tiled and started: on a GPU, in Triton's interpreter, or compiled for a GPU that is not here."""
 
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,8 +28,9 @@ class Launch(NamedTuple):
     def run(self) -> None:
         tensor = self.arguments[0]
         program, arguments = (self.program, self.arguments) if tensor.is_cuda else _interpreted(self)
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(tensor.get_device()):
+        # Triton launches on the current device, wherever the tensors are. On a short prompt, switching to it shows.
+        elsewhere = tensor.is_cuda and tensor.get_device() != torch.cuda.current_device()
+        with torch.cuda.device(tensor.device) if elsewhere else nullcontext():
             program.run(*arguments, grid=(self.instances,), warmup=False, **self._options)
 
     def compile(self, capability: int) -> Any:
@@ -61,6 +63,7 @@ def _interpreted(launch: Launch) -> tuple[Any, tuple[Any, ...]]:
     return InterpretedFunction(launch.program.fn), arguments
 
 
+@cache
 def padded(size: int) -> int:
     """Triton's blocks are powers of two, and those of a product at least 16."""
     return max(16, 1 << (size - 1).bit_length())

@@ -20,31 +20,38 @@ class HeadEdit:
     """`x += Mx` in place on the highlighted tokens of a strided `[B, T, H, d]` view, for `matrix [H, d, d]`."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self._matrix = matrix
+        if matrix.ndim != 3 or matrix.shape[1] != matrix.shape[2]:
+            raise SteeringError(f"matrices {list(matrix.shape)} do not fit; they must be [H, d, d]")
+        self._matrix, self._token_shape, self._size = matrix, matrix.shape[:2], matrix.shape[2]
         self._heads = matrix.flatten(1).any(1).nonzero()[:, 0]
         self._head_count = len(self._heads)
         self._prepared: dict[tuple[torch.device, torch.dtype, int], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, x: Tensor, tokens: Tokens) -> None:
+        if not self._has_work(x, tokens):
+            return
         if _is_traced(x, self._matrix):
             self._dense(x, tokens)
-        elif _has_kernels(x) and x.shape[-1] <= MAX_HEAD_SIZE:
-            self.fused(x, tokens)
-        elif self._has_work(x, tokens):
+        elif _has_kernels(x) and self._size <= MAX_HEAD_SIZE:
+            self._launch(x, tokens)
+        else:
             self._gathered(x, tokens)
 
     def fused(self, x: Tensor, tokens: Tokens) -> None:
         """By the Triton kernel, which is interpreted if `x` is on the CPU."""
         _require_kernel(x, self._matrix)
-        if x.shape[-1] > MAX_HEAD_SIZE:
+        if self._size > MAX_HEAD_SIZE:
             raise NotImplementedError(f"the kernel serves head sizes up to {MAX_HEAD_SIZE}")
         if self._has_work(x, tokens):
-            launches, device = _launches(), x.device
-            heads, matrices = self._operands(device, x.dtype, launches.padded(x.shape[3]))
-            launches.edit_launch(x, tokens.on(device), heads, matrices).run()
+            self._launch(x, tokens)
+
+    def _launch(self, x: Tensor, tokens: Tokens) -> None:
+        launches, device = _launches(), x.device
+        heads, matrices = self._operands(device, x.dtype, launches.padded(self._size))
+        launches.edit_launch(x, tokens.on(device), heads, matrices).run()
 
     def _gathered(self, x: Tensor, tokens: Tokens) -> None:
-        heads, matrices = self._operands(x.device, _wide(x), x.shape[3])
+        heads, matrices = self._operands(x.device, _wide(x), self._size)
         for rows, columns in tokens.on(x.device).split(_BLOCK, 1):
             place = rows, columns, heads[:, None]
             picked = x[place].to(matrices.dtype)
@@ -52,30 +59,24 @@ class HeadEdit:
 
     def _dense(self, x: Tensor, tokens: Tokens) -> None:
         """With no shape that depends on the mask, and nothing kept for later calls, so that it can be traced."""
-        self._check_shapes(x, tokens)
-        if self._head_count:
-            wide = x.to(_wide(x), copy=True)
-            edited = wide + torch.einsum("hij,bthj->bthi", self._matrix.to(wide), wide)
-            x.copy_(torch.where(tokens.mask.to(x.device)[..., None, None], edited, wide))
+        wide = x.to(_wide(x), copy=True)
+        edited = wide + torch.einsum("hij,bthj->bthi", self._matrix.to(wide), wide)
+        x.copy_(torch.where(tokens.mask.to(x.device)[..., None, None], edited, wide))
 
     def _has_work(self, x: Tensor, tokens: Tokens) -> bool:
-        self._check_shapes(x, tokens)
-        return self._head_count > 0 and tokens.count > 0
-
-    def _check_shapes(self, x: Tensor, tokens: Tokens) -> None:
-        # The kernel has no bounds to stop it.
-        if x.shape != (*tokens.mask.shape, *self._matrix.shape[:2]) or x.shape[3:] != self._matrix.shape[2:]:
+        """Refuses shapes that do not fit, as the kernel has no bounds to stop it."""
+        if x.shape != tokens.mask.shape + self._token_shape:
             raise SteeringError(
                 f"activations {list(x.shape)} do not fit a mask {list(tokens.mask.shape)} and matrices "
                 f"{list(self._matrix.shape)}; they must be [B, T, H, d], [B, T] and [H, d, d]"
             )
+        return self._head_count > 0 and (torch.compiler.is_compiling() or tokens.count > 0)
 
     def _operands(self, device: torch.device, dtype: torch.dtype, width: int) -> tuple[Tensor, Tensor]:
         """The heads that are not gated, and their `Mᵀ` padded to `width`."""
         if (key := (device, dtype, width)) not in self._prepared:
-            size = self._matrix.shape[-1]
             matrices = self._matrix.new_zeros((self._head_count, width, width), dtype=dtype)
-            matrices[:, :size, :size] = self._matrix[self._heads].mT
+            matrices[:, : self._size, : self._size] = self._matrix[self._heads].mT
             self._prepared[key] = send(self._heads, device), send(matrices, device)
         return self._prepared[key]
 

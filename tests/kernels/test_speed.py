@@ -1,0 +1,186 @@
+"""What `steering speed` measures and how it judges. No test depends on how long anything takes."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from steering.models.pairs import read_pairs
+from steering.models.tiny import save_tiny, tiny_model, tiny_tokenizer
+from steering.regression import speed, speed_models
+from steering.regression.speed_baselines import span_mask
+from steering.regression.speed_figures import KINDS, Figure, Results
+from steering.regression.speed_learning import learn
+from steering.regression.speed_timing import interleave, peak_memory
+
+SAVED = Path(__file__).parents[1] / "data" / "speed-v1.json"
+QUICK = ("--rounds", 2, "--batch", 2, "--tokens", 16, "--device", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def quick_compiler(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """Makes a run answer with the saved figures, of which some are scaled."""
+
+    def replay(**factors):
+        saved = Results.load(SAVED)
+        figures = [scaled(each, factors.get(each.id.replace(".", "_"), 1)) for each in saved.figures]
+        monkeypatch.setattr(speed, "measure", lambda plan: replace(saved, figures=figures))
+
+    return replay
+
+
+def scaled(figure, factor):
+    return replace(figure, value=figure.value * factor, low=figure.low * factor, high=figure.high * factor)
+
+
+def test_a_whole_run_without_a_model(cli, tmp_path):
+    data = tmp_path / "pairs.json"
+    data.write_text(json.dumps([record.fields for record in read_pairs()[:1]]))
+    done = cli("speed", *QUICK, "--data", data, "--json", tmp_path / "run.json")
+    assert done.returncode == 0
+    figures = Results.load(tmp_path / "run.json").figures
+    assert [each.id for each in figures] == [id for id in KINDS if not id.startswith("memory")]
+    assert all(each.value > 0 and each.target is None for each in figures)
+    assert "Targets not measured" in done.stdout and " met" not in done.stdout
+
+
+def test_a_model_folder_and_a_comparison_with_another_setting(cli, tmp_path):
+    folder = save_tiny("gpt2", tmp_path / "[red]tiny")
+    done = cli("speed", *QUICK, "--model", folder, "--only", "latency", "--compare", SAVED)
+    assert "[red]tiny, 2 × 16 tokens" in done.stdout
+    assert done.returncode == 2 and "no figure in this run's settings" in done.stderr
+
+
+def test_a_failing_compiler_leaves_its_figure_not_measured(cli, monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    done = cli("speed", *QUICK, "--only", "kernels")
+    assert done.returncode == 0 and "not measured: edit: times as fast as torch.compile" in done.stdout
+
+
+def test_the_gpu_default_has_the_size_of_qwen3_4b(monkeypatch):
+    monkeypatch.setitem(speed_models._STAND_INS, "meta", speed_models._STAND_INS["cuda"])
+    model = speed_models.stand_in(torch.device("meta"), torch.bfloat16).model
+    assert model.num_parameters() == pytest.approx(4.02e9, rel=0.002)
+
+
+def test_extra_memory_is_the_steered_peak_less_the_unsteered(monkeypatch):
+    subject = speed_models.Subject("tiny", tiny_model("qwen3"), tiny_tokenizer())
+    prism, peaks = learn(subject, [read_pairs()[0].fields]), iter([8e9, 8.01e9, 8e9, 8.04e9])
+    monkeypatch.setattr(speed_models, "peak_memory", lambda run: (run(), next(peaks))[1])
+    figures = list(speed_models._measure_memory(subject.model, prism, (2, 16), "", targeted=True))
+    assert [(round(each.value, 3), each.meets_target) for each in figures] == [(0.01, True), (0.04, False)]
+
+
+def test_the_stopwatch_sees_every_hook_and_leaves_none_behind(monkeypatch):
+    ticks = iter(range(100))
+    monkeypatch.setattr(speed_models, "time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
+    layer, register = torch.nn.Identity(), torch.nn.Module.register_forward_hook
+    with speed_models._timing_hooks() as watch:
+        layer.register_forward_pre_hook(lambda *_: None, with_kwargs=True)
+        layer.register_forward_hook(lambda module, args, output: output + 1)
+    assert (layer(1), watch.seconds) == (2, 2)
+    assert torch.nn.Module.register_forward_hook is register
+
+
+def test_peak_memory_sees_an_allocation_that_is_gone_by_the_end():
+    def allocate():
+        block = torch.ones(50_000_000, device="cuda" if torch.cuda.memory_allocated() else "cpu")
+        for _ in range(5):
+            block += 1
+
+    assert peak_memory(allocate) - peak_memory(lambda: None) > 150e6
+
+
+def test_runs_are_warmed_and_then_take_turns():
+    order = []
+    runs = {name: partial(order.append, name) for name in "abc"}
+    seconds = interleave("", runs, 3, lambda run: run() or len(order))
+    assert "".join(order) == "abc" + "abc" + "bca" + "cab"
+    assert seconds["a"].tolist() == [4, 9, 11]
+
+
+def test_a_ratio_is_taken_within_each_round():
+    seconds = {"a": np.array([1.0, 20, 3]), "b": np.array([1.0, 10, 1])}
+    figure = Figure.ratio("long.prism", "", seconds, "a", "b", targeted=True)
+    assert (figure.low, figure.value, figure.high, figure.meets_target) == (1.5, 2, 2.5, False)
+
+
+def test_each_row_has_its_share_highlighted():
+    assert span_mask(32, 4608).sum(1).unique().tolist() == [round(0.7 * 4608)]
+
+
+@pytest.mark.parametrize(
+    ("id", "before", "after", "regressed"),
+    [
+        ("edit.over_hook", [30, 31, 32], [26, 27, 28], True),
+        ("edit.over_hook", [30, 31, 32], [40, 41, 42], False),
+        ("edit.over_hook", [30, 31, 32], [20, 26, 40], False),  # Within the noise
+        ("long.prism", [1.04, 1.05, 1.06], [1.08, 1.09, 1.10], False),  # Within the tolerance
+        ("long.prism", [1.00, 1.01, 1.02], [1.04, 1.05, 1.06], True),  # But past a target that was met
+        ("long.hook", [1.1], [1.7], False),
+        ("memory.prism", [0.0], [0.001], False),
+        ("memory.prism", [0.01], [0.02], True),
+    ],
+)
+def test_what_counts_as_a_regression(id, before, after, regressed):
+    old, new = (Figure.of(id, "", samples, targeted=True) for samples in (before, after))
+    assert new.regressed_from(old, 0.1) == regressed
+
+
+def test_compare_gates_on_a_regression(cli, replayed):
+    replayed(edit_over_hook=3)
+    assert cli("speed", "--compare", SAVED).returncode == 0
+    replayed(edit_over_hook=0.3)
+    done = cli("speed", "--compare", SAVED)
+    assert done.returncode == 1 and done.stdout.count("REGRESSED") == 1
+    assert cli("speed", "--compare", SAVED, "--tolerance", 0.8).returncode == 0
+
+
+def test_a_version_1_file_opens_whole(tmp_path):
+    Results.load(SAVED).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text("utf-8")) == json.loads(SAVED.read_text("utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: run.update(format="other"), "is not a steering-speed file"),
+        (lambda run: run.update(version=2), "upgrade"),
+        (lambda run: run.pop("figures"), "'figures' is missing"),
+        (lambda run: run.update(figures=[3]), "is damaged"),
+        (lambda run: run["figures"][0].update(value=float("nan")), "is damaged"),
+    ],
+)
+def test_a_damaged_file_is_refused_before_measuring(cli, tmp_path, damage, message):
+    run = json.loads(SAVED.read_text("utf-8"))
+    damage(run)
+    (tmp_path / "old.json").write_text(json.dumps(run))
+    done = cli("speed", "--compare", tmp_path / "old.json")
+    assert done.returncode == 2 and message in done.stderr and "measuring" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--only", "kernel"),
+        ("--dtype", "int8"),
+        ("--device", "cuda:99"),
+        ("--tolerance", "inf"),
+        ("--data", "none.csv"),
+    ],
+)
+def test_bad_options_get_one_line(cli, options):
+    done = cli("speed", *options)
+    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1
