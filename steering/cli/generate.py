@@ -71,6 +71,7 @@ def generate(
                 **batch.to(network.device),
                 max_new_tokens=max_new_tokens,
                 do_sample=False,
+                num_beams=1,
                 pad_token_id=tokenizer.eos_token_id,
             )
         return tokenizer.decode(ids[0, mask.shape[1] :], skip_special_tokens=True)

@@ -105,8 +105,11 @@ def ccs(
         if missing := [name for name in wanted if name not in texts]:
             raise SteeringError(f"no text in {data} has the label {missing[0]!r}; take it out of --classes")
         texts = {name: texts[name] for name in wanted}
-    from ..artifacts.ccs import learn_ccs
+    from ..artifacts.ccs import Recipe, learn_ccs
+    from ..models.loading import load_config
+    from ..models.sites import geometry
 
+    Recipe(target, layer or 0, k, r, method.value, neutral).check(texts, geometry(load_config(model)).hidden_size)
     _learn(
         learn_ccs,
         model,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import set_tqdm_hook
 
 from ..errors import SteeringError
 from .sites import geometry
@@ -27,11 +28,11 @@ def load_model(
     name: str | Path, *, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None
 ) -> tuple[Any, Any]:
     """The model and its tokenizer: in float32 on a CPU, in its own dtype on a GPU. `device="auto"` spreads it."""
-    place = _device(device)
+    place = choose_device(device)
     if dtype is None:
         dtype = torch.float32 if place == "cpu" else "auto"
-    elif isinstance(dtype, str) and dtype not in _DTYPES:
-        raise SteeringError(f"unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
+    elif isinstance(dtype, str):
+        dtype = choose_dtype(dtype)
     load_config(name)
     with _loading(name):
         tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
@@ -43,7 +44,13 @@ def load_model(
     return model.eval(), tokenizer
 
 
-def _device(device: str | torch.device | None) -> str:
+def choose_dtype(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise SteeringError(f"unknown dtype {name!r}; use one of {', '.join(_DTYPES)}")
+    return _DTYPES[name]
+
+
+def choose_device(device: str | torch.device | None) -> str:
     if device is None or (device == "auto" and not torch.cuda.is_available()):
         return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
     if device != "auto":
@@ -56,8 +63,12 @@ def _device(device: str | torch.device | None) -> str:
 
 @contextmanager
 def _loading(name: str | Path) -> Iterator[None]:
+    # A load that is over at once draws no progress bar.
+    previous = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"delay": 2}))
     try:
         yield
     except Exception as error:  # The Hub, tokenizers and safetensors each raise classes of their own.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
         raise SteeringError(f"cannot load the model {name}: {cause}; give a Hub id or a model folder") from error
+    finally:
+        set_tqdm_hook(previous)

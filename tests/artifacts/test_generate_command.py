@@ -1,0 +1,57 @@
+from importlib import import_module
+
+import pytest
+
+from steering import encode
+
+
+@pytest.fixture
+def generate(cli, learned, model_folder, tmp_path):
+    def run(kind, *arguments):
+        learned[kind].save(tmp_path / "artifact")
+        return cli("generate", "--model", model_folder, "--artifact", tmp_path / "artifact", *arguments)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("prism", {"gain_k": 3, "gain_v": 2}), ("seka", {"gain_pos": 9}), ("ccs", {"alpha": 1})]
+)
+def test_the_answers_are_the_librarys(kind, settings, generate, learned, model, tokenizer, monkeypatch):
+    shown, marked = [], "Ann left. **She lives in Oslo.** Ann lives in"
+    monkeypatch.setattr(import_module("steering.cli.generate"), "_show", lambda notes, answers: shown.append(answers))
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    prompt = marked.replace("**", "") if kind == "ccs" else marked
+    assert generate(kind, prompt, "--chat", "--max-new-tokens", 8, *options).returncode == 0
+    batch, mask = encode(tokenizer, marked, chat=True)
+
+    def answer():
+        return tokenizer.decode(model.generate(**batch, max_new_tokens=8)[0, mask.shape[1] :], skip_special_tokens=True)
+
+    with learned[kind].apply(model, *([] if kind == "ccs" else [mask]), **settings):
+        steered = answer()
+    assert shown == [{"Plain": answer(), "Steered": steered}] and steered != answer()
+
+
+def test_the_highlighted_tokens_are_shown_as_inert_text(generate):
+    result = generate("prism", "the <<cat>>s ** <<[red]\x1b[2J>>", "--marker", "<< >>", "--max-new-tokens", 1)
+    assert 'Highlighted: " cats"\nHighlighted: "[red]\\x1b[2J"\n' in result.stdout
+    assert "Plain" in result.stdout and "Steered" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "message"),
+    [
+        ("prism", ["the **cat"], "never closed"),
+        ("prism", ["the cat"], "no highlight"),
+        ("prism", ["**the**" + " cat" * 600], "context window"),
+        ("prism", ["**a**", "--layers", "last9"], "last9"),
+        ("prism", ["**a**", "--gain-k", "nan"], "gain_k is nan"),
+        ("prism", ["**a**", "--alpha", 1], "--alpha is not for this artifact"),
+        ("ccs", ["a", "--target", "joy"], "not a class"),
+    ],
+)
+def test_a_mistake_gets_one_line(kind, arguments, message, generate):
+    result = generate(kind, *arguments)
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (2, "") and message in line

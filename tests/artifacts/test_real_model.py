@@ -1,0 +1,110 @@
+"""SmolLM2-135M-Instruct, against what the authors' code gives and on real labelled text."""
+
+import json
+
+import pytest
+import torch
+
+import steering
+from steering.models.contrasts import learn_contrasts
+from steering.models.loading import load_model
+from steering.models.pairs import read_pairs, triplets
+from steering.tables import read_labelled
+
+pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONFIGURATIONS = {
+    "vanilla": ("diff", {"gain_k": 0}),
+    "prism_k_0.4": ("diff", {"gain_k": 0.4}),
+    "prism_k_2.5": ("diff", {"gain_k": 2.5}),
+    "prism_kv_0.4_0.1": ("kv_diff", {"gain_k": 0.4, "gain_v": 0.1}),
+    "seka_1.0_0.8": ("pos", {"gain_pos": 1.0, "gain_neg": 0.8}),
+}
+
+
+@pytest.fixture(scope="module")
+def smol(real_data):
+    return load_model(NAME, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def recorded(real_data):
+    return json.loads((real_data / "authors/logprobs.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def theirs(real_data):
+    folder = real_data / "authors"
+    return {
+        kind: steering.load(folder / f"SmolLM2-135M-Instruct_{kind}_proj.pt") for kind in ("diff", "kv_diff", "pos")
+    }
+
+
+@pytest.fixture(scope="module")
+def ours(smol, real_data):
+    pairs = real_data / "authors/pair_qa_new.jsonl"
+    contrasts = learn_contrasts(*smol, pairs)
+    with pytest.MonkeyPatch.context() as patch:  # Both methods start with the same pass.
+        for method in ("prism", "seka"):
+            patch.setattr(f"steering.artifacts.{method}.learn_contrasts", lambda *_, **__: contrasts)
+        prism, seka = steering.learn_prism(*smol, pairs), steering.learn_seka(*smol, pairs)
+    return {"diff": prism, "kv_diff": prism, "pos": seka}
+
+
+def test_learning_gives_the_authors_ranks_discriminability_and_projectors(ours, theirs, recorded):
+    prism, heads = ours["kv_diff"], recorded["heads"]["prism_kv"]
+    assert (prism.provenance.rows, prism.provenance.revision) == (497, recorded["meta"]["revision"])
+    for name, channel in prism.channels.items():
+        assert channel.rank.tolist() == heads[f"{name[0]}_rank"]
+        expected = torch.tensor(heads[f"{name[0]}_norm_diffs"])
+        torch.testing.assert_close(channel.discriminability.float(), expected)
+    for kind in ("kv_diff", "pos"):
+        torch.testing.assert_close(ours[kind].projectors, theirs[kind].projectors, rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize(("source", "tolerance"), [("theirs", 2e-4), ("ours", 1e-3)])
+def test_log_probabilities_agree_with_the_authors_code(source, tolerance, request, smol, recorded, record_property):
+    (model, tokenizer), cases, errors = smol, recorded["cases"], []
+    batch, mask = steering.encode(tokenizer, [case["marked_prompt"] for case in cases])
+    for case, ids, row, real in zip(cases, batch["input_ids"], mask, batch["attention_mask"].bool(), strict=True):
+        assert (ids[real].tolist(), row[real].tolist()) == (case["input_ids"], case["steer_mask"])
+        assert case["outputs"].keys() == CONFIGURATIONS.keys()
+    for name, (kind, gains) in CONFIGURATIONS.items():
+        with request.getfixturevalue(source)[kind].apply(model, mask, **gains):
+            output = model.generate(**batch, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+        for case, actual in zip(cases, output.logits[0].log_softmax(-1), strict=True):
+            top = case["outputs"][name]
+            errors.append((actual[top["top20_ids"]] - torch.tensor(top["top20_logprobs"])).abs().max().item())
+    record_property("largest error", max(errors))
+    assert max(errors) <= tolerance
+
+
+def test_row_counts_keep_the_meaning_of_the_published_thresholds(smol, real_data):
+    def rows(pairs, profile):
+        found = (triplet for _, fields in read_pairs(pairs) for triplet in triplets(smol[1], fields, profile))
+        return sum(len(triplet.neutral.answer) for triplet in found)
+
+    assert rows(real_data / "authors/pair_qa_new.jsonl", "paper") == 677
+    assert rows(None, "released") == pytest.approx(500, rel=0.05)
+
+
+@pytest.mark.slow
+def test_ccs_moves_the_model_to_each_emotion(smol, real_data, record_property):
+    (model, tokenizer), folder = smol, real_data / "goemotions"
+    words = {"anger": "angry", "joy": "happy", "sadness": "sad", "fear": "scared", "surprise": "surprised"}
+    words["disgust"] = "disgusted"
+    labels, rows = (folder / "emotions.txt").read_text().split(), read_labelled(folder / "train.tsv", "1", "2")
+    texts = {}
+    for name, members in (json.loads((folder / "ekman_mapping.json").read_text()) | {"neutral": ["neutral"]}).items():
+        every = [text for member in members for text in rows[str(labels.index(member))]]
+        texts[name] = every[:: len(every) // 300][:300]
+    ccs = steering.learn_ccs(model, tokenizer, texts, target="joy", layer=15, k=32, r=1.0)
+    prompts = ["This morning I am really", "After the meeting he was very", "When she heard the news she felt"]
+    batch, _ = steering.encode(tokenizer, [*prompts, "Right now I feel so", "Walking home, they were quite"])
+    tokens, shares = [tokenizer.encode(f" {word}")[0] for word in words.values()], []
+    for index, name in enumerate(words):
+        with torch.no_grad(), ccs.refit(target=name).apply(model, alpha=0.2):
+            shares.append(model(**batch).logits[:, -1, tokens].softmax(-1)[:, index].mean().item())
+    record_property("shares", shares)
+    assert sum(shares) / len(shares) >= 0.7
