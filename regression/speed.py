@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from steering.errors import SteeringError
-from steering.models.loading import _DTYPES, _device, load_model
+from steering.models.loading import choose_device, choose_dtype, load_model
 from steering.models.pairs import read_pairs
 from steering.models.sites import context_window
 
@@ -38,7 +38,7 @@ class Plan:
 
 
 def measure(plan: Plan) -> Results:
-    place = _device(plan.device)
+    place = choose_device(plan.device)
     device = torch.device("cuda" if place == "auto" else place)
     if device.type not in ("cpu", "cuda"):
         raise SteeringError(f"steering speed has no clock for {device.type}; use --device cpu or cuda")
@@ -56,8 +56,7 @@ def measure(plan: Plan) -> Results:
 
 def _figures(plan: Plan, device: torch.device, pairs: Pairs) -> Iterator[Figure | Missing]:
     on_gpu = device.type == "cuda"
-    if (dtype := _DTYPES.get(plan.dtype or ("bfloat16" if on_gpu else "float32"))) is None:
-        raise SteeringError(f"unknown dtype {plan.dtype!r}; use one of {', '.join(_DTYPES)}")
+    dtype = choose_dtype(plan.dtype or ("bfloat16" if on_gpu else "float32"))
     if set(plan.parts) != {"kernels"}:
         yield from _model_figures(plan, _subject(plan, device, dtype), pairs)
     if "kernels" in plan.parts:
