@@ -14,7 +14,7 @@ from .prompts import FIRST_TOKEN, GENERATE, Prompt, Request
 T = TypeVar("T")
 Tokens = tuple[int, ...]
 
-# Long prompts gain nothing from a batch on a CPU, and fill a GPU's memory.
+# Long prompts fill a GPU's memory. On a CPU, padding them costs more than a batch saves.
 _CHARACTERS_ON_CPU, _CHARACTERS_ON_GPU = 16_000, 160_000
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "temperature": 0.0}
 
@@ -24,7 +24,9 @@ def batches(items: Sequence[T], length: Callable[[T], int], size: int, device: t
     budget = _CHARACTERS_ON_CPU if device.type == "cpu" else _CHARACTERS_ON_GPU
     ordered, at = sorted(items, key=length, reverse=True), 0
     while at < len(ordered):
-        rows = max(1, min(size, budget // max(1, length(ordered[at]))))
+        longest = length(ordered[at])
+        unpadded = sum(length(item) == longest for item in ordered[at : at + size]) if device.type == "cpu" else 1
+        rows = min(size, max(unpadded, budget // max(1, longest)))
         yield ordered[at : at + rows]
         at += rows
 

@@ -59,7 +59,7 @@ def bench(
     from .results import FILE, build_results
     from .runner import Runner
     from .store import locked
-    from .tables import results_markdown
+    from .tables import as_text, results_sections
 
     options = TaskOptions(data, protocol, main_metric_only, _positions(positions), highlight)
     plan = Plan(*choose(tasks, methods, settings or [], options), limit, tune, validation_limit, batch_size)
@@ -75,7 +75,7 @@ def bench(
     if first:
         results = build_results(kit.describe(), cells)
         write_run(out, results, cells)
-        print(results_markdown(results), end="")
+        print(as_text(results_sections(results)))
         print(f"Wrote {out / FILE} and {out / 'report.html'}", file=sys.stderr)
     runner.finish()
 
@@ -96,15 +96,10 @@ def compare(
     """Fail if a benchmark result got worse: exit 1 on a regression, and 2 if the runs are not comparable."""
     from .comparison import changes
     from .results import read_results
-    from .tables import changes_markdown
+    from .tables import as_text, changes_section
 
     if not (0 <= margin < math.inf and 0 < level < 1):
         raise SteeringError("give a --margin of 0 or more, and a --level between 0 and 1")
     found = changes(read_results(old), read_results(new), margin)
-    regressions = sum(change.p < level for change in found)
-    print(changes_markdown(found, level, margin))
-    print(
-        f"{'FAILED' if regressions else 'Passed'}: {regressions} of {len(found)} metrics fell by more than the margin "
-        f"of {margin:g} (one-sided paired t-tests with Holm's correction, at level {level:g})."
-    )
-    raise typer.Exit(1 if regressions else 0)
+    print(as_text([changes_section(found, level, margin)]))
+    raise typer.Exit(1 if any(change.p < level for change in found) else 0)

@@ -36,7 +36,7 @@ class LostInTheMiddle(Benchmark):
         if self.options.highlight == "gold":
             self.depart("The gold passage alone is highlighted: an upper bound, as it tells where the answer is.")
         elif count != _PAPER_COUNT or self.positions != usual:
-            self.depart(f"{count} passages, with {first} to {end - 1} highlighted and the gold at {self.positions}.")
+            self.depart(f"{count} passages, {first} to {end - 1} highlighted; gold at {str(self.positions)[1:-1]}.")
         return cases
 
     def documents(self, case: Case) -> list[Doc]:

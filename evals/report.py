@@ -28,7 +28,7 @@ def write_run(folder: Path, results: Results, cells: list[Cell]) -> None:
     texts = {
         "prompts.jsonl": _json_lines(prompts),
         "samples.jsonl": _json_lines(samples),
-        "results.md": tables.results_markdown(results),
+        "results.md": tables.as_markdown(tables.results_sections(results)),
         "report.html": results_page(results, prompts, samples),
     }
     # Under one lock, so that the files all come from the same one of two runs that share the folder.

@@ -1,6 +1,7 @@
 """Results as text: the same cells serve the terminal, Markdown and HTML."""
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 from steering.reports import markdown
 
@@ -32,7 +33,7 @@ def interval(estimate: Row | None, share: bool, sign: str = "") -> str:
     if estimate is None:
         return ""
     value, low, high = (number(estimate[name], share, sign) for name in ("value", "low", "high"))
-    return f"{value} [{low}, {high}]" if low else value
+    return f"{value} ({low}, {high})" if low else value
 
 
 def position(row: Row) -> int | None:
@@ -44,16 +45,20 @@ def settings_text(settings: dict[str, Any]) -> str:
     values = ", ".join(f"{name}={value}" for name, value in settings["values"].items())
     files = "".join(f"; {name}: {value}" for name, value in settings["inputs"].items() if isinstance(value, str))
     given = f"; given: {', '.join(settings['given'])}" if settings["given"] and settings["origin"] != "given" else ""
-    return f"{values} ({_ORIGINS[settings['origin']]}{given}){files}" if values else ""
+    return f"{values} ({_ORIGINS[settings['origin']]}{given}){files}"
 
 
-def heading(results: Results) -> str:
+class Section(NamedTuple):
+    title: str
+    text: str
+    columns: dict[str, list[str]]
+    remarks: list[str]
+
+
+def results_sections(results: Results) -> list[Section]:
     model = results["model"]
-    return f"{model['name']}, {model['dtype']} on {model['device']}, {results['protocol']} protocol"
-
-
-def results_markdown(results: Results) -> str:
-    parts = [f"# {markdown.escape(heading(results))}\n", markdown.escape(LEGEND) + "\n"]
+    title = f"{model['name']}, {model['dtype']} on {model['device']}, {results['protocol']} protocol"
+    sections = [Section(title, LEGEND, {}, [])]
     for name, task in results["tasks"].items():
         rows = [row for row in results["rows"] if row["task"] == name]
         columns = {
@@ -64,32 +69,56 @@ def results_markdown(results: Results) -> str:
             "Paper": [number(row["paper"], row["share"]) for row in rows],
             "n": [str(row["n"]) for row in rows],
         }
-        columns = {title: cells for title, cells in columns.items() if any(cells)}
-        settings = [(method, settings_text(each)) for method, each in results["settings"][name].items()]
-        parts += [
-            f"## {markdown.escape(name)}\n",
-            markdown.escape(" ".join([f"{task['cases']} test cases of {task['data']}.", *task["notes"]])) + "\n",
-            markdown.table(list(columns), zip(*columns.values(), strict=True)),
-            "".join(f"- {markdown.escape(f'{method}: {text}')}\n" for method, text in settings if text),
-        ]
-    return "\n".join(filter(None, parts))
+        settings = results["settings"][name].items()
+        sections.append(
+            Section(
+                name,
+                " ".join([f"{task['cases']} test cases of {task['data']}.", *task["notes"]]),
+                {heading: cells for heading, cells in columns.items() if any(cells)},
+                [f"{method}: {settings_text(each)}" for method, each in settings if each["values"]],
+            )
+        )
+    return sections
 
 
-def changes_markdown(changes: list[Change], level: float, margin: float) -> str:
+def changes_section(changes: list[Change], level: float, margin: float) -> Section:
     def verdict(change: Change) -> str:
         if change.p < level:
             return "REGRESSION"
         return "lower, within noise" if change.difference.value < -margin else "ok"
 
-    rows = [
-        (
-            *(change.old[name] for name in ("task", "method", "metric")),
-            *(number(row["value"], row["share"]) for row in (change.old, change.new)),
-            interval(change.difference._asdict(), change.old["share"], "+"),
-            change.difference.n,
-            f"{change.p:.2g}",
-            verdict(change),
-        )
-        for change in changes
-    ]
-    return markdown.table(["Task", "Method", "Metric", "Old", "New", "Change", "n", "p", "Verdict"], rows)
+    columns = {name.capitalize(): [one.old[name] for one in changes] for name in ("task", "method", "metric")} | {
+        "Old": [number(one.old["value"], one.old["share"]) for one in changes],
+        "New": [number(one.new["value"], one.old["share"]) for one in changes],
+        "Change": [interval(one.difference._asdict(), one.old["share"], "+") for one in changes],
+        "n": [str(one.difference.n) for one in changes],
+        "p": [f"{one.p:.2g}" for one in changes],
+        "Verdict": [verdict(one) for one in changes],
+    }
+    fallen = columns["Verdict"].count("REGRESSION")
+    title = f"{'FAILED' if fallen else 'Passed'}: {fallen} of {len(changes)} metrics regressed"
+    text = f"One-sided paired t-tests for a fall of more than {margin:g}, with Holm's correction, at level {level:g}."
+    return Section(title, text, columns, [])
+
+
+def as_markdown(sections: list[Section]) -> str:
+    parts = []
+    for index, (title, text, columns, remarks) in enumerate(sections):
+        parts += [
+            f"{'##' if index else '#'} {markdown.escape(title)}\n",
+            f"{markdown.escape(text)}\n",
+            markdown.table(list(columns), zip(*columns.values(), strict=True)) if columns else "",
+            "".join(f"- {markdown.escape(remark)}\n" for remark in remarks),
+        ]
+    return "\n".join(filter(None, parts))
+
+
+def as_text(sections: list[Section]) -> str:
+    parts = []
+    for title, text, columns, remarks in sections:
+        padded = [[heading, *cells] for heading, cells in columns.items()]
+        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in padded]
+        lines = [title, text, *("  " + "  ".join(row).rstrip() for row in zip(*padded, strict=True)), *remarks]
+        # A name in a file must not reach the terminal as a control sequence.
+        parts.append("\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line) for line in lines))
+    return "\n\n".join(parts)
