@@ -3,12 +3,14 @@
 import csv
 import io
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
-from .errors import SteeringError
+from .errors import SteeringError, SteeringWarning
 from .files import Record, read_records, read_text
 
 _SEPARATORS = "\t,;|"
@@ -22,6 +24,8 @@ def read_table(path: Path, columns: Sequence[str], *, header: bool | None = None
 
     Unless `header` says otherwise, a file has a header if a column is asked for by name.
     """
+    if any(_is_number(column) and int(column) == 0 for column in columns):
+        raise SteeringError("there is no column 0; columns are numbered from 1")
     text = read_text(path)
     if not text.strip():
         raise SteeringError(f"{path} holds no records")
@@ -43,8 +47,8 @@ def read_table(path: Path, columns: Sequence[str], *, header: bool | None = None
         if any(cell.strip() for cell in cells[width:]):
             raise SteeringError(f"{place}: {len(cells)} columns, not {width}; quote any text that holds the separator")
         for column, index in places.items():
-            if not 0 <= index < len(cells):
-                raise SteeringError(f"{place}: no column {column} among {len(cells)}; columns are numbered from 1")
+            if index >= len(cells):
+                raise SteeringError(f"{place}: no column {column} among its {len(cells)}; mend or remove the row")
         if [_name(cell) for cell in cells] != titles:  # Files that were joined repeat their header.
             records.append(Record(place, {column: cells[index].strip() for column, index in places.items()}))
     if not records:
@@ -53,27 +57,36 @@ def read_table(path: Path, columns: Sequence[str], *, header: bool | None = None
 
 
 def read_labelled(path: Path, text: str, label: str, *, header: bool | None = None) -> dict[str, list[str]]:
-    """The texts of each label, both in the file's order. Labels that are numbers become their text."""
+    """The texts of each label, both in the file's order. Rows with several labels are left out, with a warning."""
     if _name(text) == _name(label):
         raise SteeringError(f"the text and the label are both the column {text!r}; choose two columns")
-    classes: dict[str, list[str]] = {}
     records = read_table(path, (text, label), header=header)
+    classes: dict[str, list[str]] = {}
+    spellings: dict[str, str] = {}
     for place, fields in records:
-        given = fields[label]
-        if isinstance(given, list) and len(given) == 1:  # As data sets that allow several labels store one.
-            [given] = given
-        name = given.strip() if isinstance(given, str) else json.dumps(given)
-        if not isinstance(given, str | int | float) or not name:
-            raise SteeringError(f"{place}: the label is {given!r}; give each text one label")
+        name = _label(place, fields[label])
         if not isinstance(fields[text], str):
             raise SteeringError(f"{place}: the text is {fields[text]!r}; give a string")
+        if (known := spellings.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+            raise SteeringError(f"{place}: the label {name!r} is nearly {known!r}; spell them alike, or further apart")
         classes.setdefault(name, []).append(fields[text].strip())
-    place, first = records[0]
-    is_numbered = header is None and _is_number(text) and _is_number(label)
     # A header among the data would be a class of one text, which weighs as much as any other.
-    if is_numbered and len(next(iter(classes.values()))) == 1 and len(first[text].split()) <= 2:
-        raise SteeringError(f"{place} looks like a header; say so with --header, or deny it with --no-header")
-    return classes
+    first, *_ = classes.values()
+    if header is None and _is_number(text) and _is_number(label) and len(first) == 1 and len(first[0].split()) <= 2:
+        raise SteeringError(f"{records[0].place} looks like a header; say so with --header, or else with --no-header")
+    several = [name for name in classes if "," in name and all(part.strip() in classes for part in name.split(","))]
+    if count := sum(len(classes[name]) for name in several):
+        message = f"{count} of {len(records)} rows of {path} were left out: they have several labels, as {several[0]!r}"
+        warnings.warn(message, SteeringWarning, stacklevel=2)
+    return {name: texts for name, texts in classes.items() if name not in several}
+
+
+def _label(place: str, given: object) -> str:
+    """A number becomes its text, and a list its items with commas between, as a table would hold them."""
+    parts = given if isinstance(given, list) else [given]
+    if not parts or not all(isinstance(part, str | int | float) and str(part).strip() for part in parts):
+        raise SteeringError(f"{place}: the label is {given!r}; give each text a label")
+    return ",".join(part.strip() if isinstance(part, str) else json.dumps(part) for part in parts)
 
 
 def _name(title: str) -> str:
@@ -117,8 +130,8 @@ def _separator(path: Path, text: str, names: list[str], suffix: str) -> str:
 
 def _rows(path: Path, text: str, separator: str) -> Iterator[_Row]:
     """Rows that are not blank, each with its first line."""
-    quoting = csv.QUOTE_NONE if separator == "\t" and not _is_quoted(text) else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    quote = None if separator == "\t" and not _is_quoted(text) else '"'
+    reader = csv.reader(io.StringIO(text), delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:

@@ -21,7 +21,7 @@ from ..models.sites import configuration, geometry
 from ..reference import Moments, ccs_contrast, ccs_solve, displacements, scatters
 from ..reference.subspace import EPS32
 from .provenance import Provenance
-from .storage import Stored, write
+from .storage import MAX_BYTES, Stored, write
 
 Method = Literal["ccs", "unprojected", "mean_difference"]
 
@@ -222,6 +222,11 @@ def learn_ccs(
     recipe = Recipe(str(target), layer, k, r, method, None if neutral is None else str(neutral))
     recipe.check(classes, shape.hidden_size)
     blocks = tuple(sorted({layer, *([] if layers is None else parse_layers(layers, shape.layers))}))
+    if len(classes) * len(blocks) * shape.hidden_size**2 * torch.float64.itemsize > MAX_BYTES:
+        raise SteeringError(
+            f"the statistics of {len(classes)} classes at {len(blocks)} blocks would take more than "
+            f"{MAX_BYTES >> 30} GiB; use fewer classes or layers"
+        )
     sums = learn_moments(model, tokenizer, classes, blocks, keep_first=keep_first, sharded=sharded)
     given, used = sum(map(len, classes.values())), sum(each.moments.count for each in sums.values())
     if used < given:

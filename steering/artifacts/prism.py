@@ -113,7 +113,7 @@ class Prism(Highlighting):
         return self
 
     def save(self, path: str | PathLike[str]) -> None:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, channel in self.channels.items():
             parts = vars(channel) | (vars(channel.spectrum) if channel.spectrum else {})
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items() if isinstance(tensor, Tensor)}

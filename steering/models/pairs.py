@@ -42,6 +42,8 @@ def read_pairs(pairs: Pairs = None) -> list[Record]:
         raise SteeringError("there are no pairs; give some, or leave them out to use the built-in ones")
     for place, fields in records:
         for name in _FIELDS:
+            if type(fields[name]) is int:  # A year, say, as an export writes it.
+                fields[name] = str(fields[name])
             if not isinstance(fields[name], str) or not fields[name].strip():
                 raise SteeringError(f"{place}: {name} must be a text that is not empty, and is {fields[name]!r}")
         for side in "12":

@@ -94,7 +94,7 @@ def _plain(
     if isinstance(prompt, str):
         text, found = parse_markers(prompt, marker) if spans is None else (prompt, _checked(spans, len(prompt)))
         return _through_template(tokenizer, [{"role": "user", "content": text}], [found]) if chat else (text, found)
-    if not isinstance(prompt, Sequence) or not prompt or not all(map(_is_message, prompt)):
+    if not _is_conversation(prompt):
         raise SteeringError("a prompt must be a text, or a list of messages that each have a role and a text content")
     if spans is not None:
         raise SteeringError("spans cannot say which message they are in; use markers in a list of messages")
@@ -103,8 +103,14 @@ def _plain(
     return _through_template(tokenizer, messages, [found for _, found in parsed])
 
 
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and "role" in message and isinstance(message.get("content"), str)
+def _is_conversation(prompt: object) -> bool:
+    return (
+        isinstance(prompt, Sequence)
+        and len(prompt) > 0
+        and all(
+            isinstance(each, Mapping) and "role" in each and isinstance(each.get("content"), str) for each in prompt
+        )
+    )
 
 
 def _checked(spans: Any, length: int) -> list[Span]:

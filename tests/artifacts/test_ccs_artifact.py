@@ -66,6 +66,7 @@ def test_doubtful_vectors_are_warned_of(model, tokenizer, texts):
         ({"texts": {"a": ["cat"], "b": "dog"}}, "list of texts"),
         ({"texts": {"a": ["cat"], "b": [" dog" * 600]}}, "text 1 of the class 'b' .* context window"),
         ({"texts": {"a": ["cat"], "b": ["cat"]}}, "is zero"),
+        ({"texts": dict.fromkeys(["a", *range(120_000)], ("cat",)), "layers": "all"}, "fewer classes or layers"),
         ({"target": "c"}, "not a class"),
         ({"k": 0}, "k is 0"),
         ({"k": 49}, "k is 49"),

@@ -34,9 +34,9 @@ def test_hooks_come_off_after_an_exception_in_the_model(failure, prompt, matrice
     def fail(*_):
         raise failure
 
-    with pytest.raises(failure), highlight(model, mask, matrices(model)), add_vectors(model, {0: VECTOR}, 1):
-        with sites(model)[2].block.register_forward_hook(fail):
-            model.generate(**batch, max_new_tokens=2)
+    failing = sites(model)[2].block.register_forward_hook(fail)
+    with pytest.raises(failure), failing, highlight(model, mask, matrices(model)), add_vectors(model, {0: VECTOR}, 1):
+        model.generate(**batch, max_new_tokens=2)
     assert not hooked(model) and "generate" not in vars(model)
     assert model(**batch).logits.equal(plain)
 

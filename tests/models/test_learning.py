@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from transformers import DynamicCache
 
 from steering import SteeringError, SteeringWarning
 from steering.models.contrasts import learn_contrasts
@@ -28,8 +27,10 @@ PAIRS = [
 @torch.no_grad()
 def one_by_one(model, tokenizer, profile):
     """Keys and values `[2L, H, N, d]` of the three conditions, from whole texts."""
-    conditions, outputs = ([], [], []), []
+    conditions, outputs = ([], [], []), {}
     every = [layer.key for layer in sites(model)] + [layer.value for layer in sites(model)]
+    for site in every:
+        site.module.register_forward_hook(lambda module, _, output: outputs.update({module: output}))
     for pair in PAIRS:
         for own, other in ("12", "21"):
             context, answer = pair[f"context_{own}"], pair[f"answer_{own}"]
@@ -40,13 +41,7 @@ def one_by_one(model, tokenizer, profile):
                 encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
                 start = text.index(context) + context.lower().index(answer.lower())
                 columns = answer_tokens(encoded["offset_mapping"], start, start + len(answer), profile)
-                outputs = {}
-                hooks = [
-                    site.module.register_forward_hook(lambda m, _, out: outputs.update({m: out})) for site in every
-                ]
-                model(torch.tensor([encoded["input_ids"]]), past_key_values=DynamicCache())
-                for hook in hooks:
-                    hook.remove()
+                model(torch.tensor([encoded["input_ids"]]))
                 rows.append(torch.stack([site.view(outputs[site.module])[0, columns] for site in every]))
     return [torch.cat(rows, 1).transpose(1, 2) for rows in conditions]
 

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from steering import SteeringError
+from steering import SteeringError, SteeringWarning
 from steering.tables import read_labelled
 
 CLASSES = {"joy": ['Yes, "really"; wow', "fine"], "3": ["so so"]}
@@ -48,6 +48,12 @@ def test_stray_quotes_in_a_plain_tsv_are_text(texts, tmp_path):
     assert read_labelled(path, "1", "2") == {"1": texts}
 
 
+def test_rows_with_several_labels_are_left_out_and_counted(tmp_path):
+    path = write(tmp_path / "a.tsv", TSV + "both\t3,joy\nplace\tOslo, Norway\n")
+    with pytest.warns(SteeringWarning, match="1 of 5 rows"):
+        assert read_labelled(path, "1", "2") == CLASSES | {"Oslo, Norway": ["place"]}
+
+
 def test_a_quoted_tsv_may_hold_line_breaks(tmp_path):
     assert read_labelled(write(tmp_path / "a.tsv", 'text\tlabel\n"a\nb"\tx\n'), "text", "label") == {"x": ["a\nb"]}
 
@@ -66,7 +72,8 @@ def test_a_quoted_tsv_may_hold_line_breaks(tmp_path):
         ("a.csv", CSV + "well, then,joy\n", ("text", "label"), "line 5: 3 columns, not 2"),
         ("a.csv", CSV + '"open,joy\n', ("text", "label"), "line 5: .* close each quote"),
         ("a.csv", CSV + "unlabelled,\n", ("text", "label"), "line 5: the label is ''"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}', ("text", "label"), "one label"),
+        ("a.csv", CSV + "again,Joy\n", ("text", "label"), "line 5: the label 'Joy' is nearly 'joy'"),
+        ("a.jsonl", '{"text": "a", "label": []}', ("text", "label"), "give each text a label"),
         ("a.jsonl", '{"text": null, "label": 1}', ("text", "label"), "the text is None"),
         ("a.jsonl", '{"text": "a"}', ("text", "label"), "line 1: no fields are named 'label'"),
         ("a.jsonl", JSON[0], ("1", "2"), "no order"),
