@@ -1,15 +1,13 @@
 """Recipes for inputs. A few small numbers give arrays with a known structure, so cases shrink and print well."""
 
 from dataclasses import dataclass, fields
-from typing import Any
 
 import numpy as np
 
+from steering.checks.judges import Arguments
 from steering.checks.oracle_prism import discriminability
 from steering.ports import Port
 from steering.ports.precision import EPS32, rounded
-
-Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from steering.checks.comparison import Comparison, close, near, norm
+from steering.checks.judges import Arguments
 from steering.checks.oracle_ccs import CcsOracle
 from steering.checks.oracle_prism import PrismOracle, observed
 from steering.checks.subspaces import LOOSEST_BOUND, Spectrum
 from steering.ports import Port
 from steering.ports.precision import rounded
-
-from .cases import Arguments
 
 ROWS = ("neutral", "positive", "negative")
 

@@ -6,6 +6,7 @@ import math
 from ..ports import Port
 from .check import Check, Trial
 from .comparison import show
+from .environment import environment
 from .search import Search
 from .verdict import Result
 
@@ -43,5 +44,8 @@ def _snippet(check: Check, port: Port, trial: Trial) -> str:
     for each in (check.body, *([type(trial.case)] if dataclasses.is_dataclass(trial.case) else [])):
         # In a checkout, pytest knows a suite by its folder's name alone.
         imports.add(f"from steering.{each.__module__.removeprefix('steering.')} import {each.__name__}")
-    call = f"{check.body.__name__}.check.replay(port, case)"
-    return "\n".join([*sorted(imports), f"port = {port.opener}", f"case = {trial.case!r}", call])
+    lines = [f"port = {port.opener}", f"case = {trial.case!r}", f"{check.body.__name__}.check.replay(port, case)"]
+    if environment.model and check.group == "model":
+        imports.add("from steering.checks.environment import environment")
+        lines.insert(0, f"environment.model = {environment.model!r}")
+    return "\n".join([*sorted(imports), *lines])

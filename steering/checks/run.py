@@ -1,6 +1,7 @@
 """One run of the checks against one port: the pytest plugin object that holds its state."""
 
 import dataclasses
+import os
 import platform
 import sys
 import time
@@ -12,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import torch
 
 from ..errors import SteeringError
 from ..ports import load_port, start_port
@@ -60,6 +62,8 @@ class Run:
 
             load_config(options.model)
         environment.model, environment.require_gpu, environment.facts = options.model, options.require_gpu, {}
+        if options.kernels and not torch.cuda.is_available():
+            os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as the port defines its kernels.
         if options.exec is None:
             self.port = load_port(options.port or REFERENCE)
         else:

@@ -2,6 +2,6 @@
 
 from .loading import load_port
 from .process import start_port
-from .protocol import Call, Port, PortError, PortLost
+from .protocol import Call, Port, PortError, PortLost, PortRaised
 
-__all__ = ["Call", "Port", "PortError", "PortLost", "load_port", "start_port"]
+__all__ = ["Call", "Port", "PortError", "PortLost", "PortRaised", "load_port", "start_port"]

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import SteeringError
 from . import wire
-from .protocol import SIGNATURES, Port, PortError, PortLost
+from .protocol import SIGNATURES, Port, PortError, PortLost, PortRaised
 
 PROTOCOL = 1
 TIMEOUT = 20.0
@@ -77,7 +77,7 @@ class _Remote:
                 self.given_up[function] = message
             raise type(error)(message) from None
         if "error" in reply:
-            raise PortError(f"{function} raised {reply['error']}")
+            raise PortRaised(f"{function} raised {reply['error']}")
         names = SIGNATURES[function].results(**arguments)
         if not isinstance(results := reply.get("results"), dict) or not names.keys() <= results.keys():
             raise PortError(f'the answer to {function} needs "results" with {" and ".join(names)}, or "error"')

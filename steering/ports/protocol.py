@@ -67,6 +67,10 @@ class PortError(Exception):
     """The port raised, or returned something that is no answer."""
 
 
+class PortRaised(PortError):
+    """The port itself reported an error, which for bad input is the right answer."""
+
+
 class PortLost(PortError):
     """The port will not answer again, so trying other inputs is pointless."""
 
@@ -122,7 +126,7 @@ class Port:
         except (PortError, KeyboardInterrupt):
             raise
         except BaseException as error:  # Neither sys.exit nor pytest.skip in a port may end the run or pass a check.
-            raise PortError(f"{function} raised {describe(error)}") from error
+            raise PortRaised(f"{function} raised {describe(error)}") from error
         shapes = signature.results(**call.arguments)
         answers = [answer] if len(shapes) == 1 else answer
         if not isinstance(answers, tuple | list) or len(answers) != len(shapes):

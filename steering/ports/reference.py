@@ -1,13 +1,21 @@
 """Our own implementation as a port: what `steering verify` checks when it is given no other."""
 
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
 import numpy as np
 import torch
 
 from .. import reference
+from ..artifacts.ccs import learn_ccs
+from ..artifacts.prism import learn_prism
 from ..kernels.port import add_kernel, edit_kernel
+from ..models.hooks import add_vectors, highlight
+from ..models.spans import encode
+from .decoding import Decoding, Matrices, open_model
 
 
-class ReferencePort:
+class ReferencePort(Decoding):
     precision = "float32"
     edit_kernel, add_kernel = staticmethod(edit_kernel), staticmethod(add_kernel)
 
@@ -32,6 +40,31 @@ class ReferencePort:
 
     def ccs_add(self, hidden: np.ndarray, vector: np.ndarray, *, alpha: float) -> np.ndarray:
         return reference.ccs_add(torch.from_numpy(hidden), torch.from_numpy(vector), alpha=alpha).numpy()
+
+    def span_mask(
+        self, model: str, texts: list[str], spans: list[Any], *, padding_side: Literal["left", "right"], chat: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        batch, mask = encode(open_model(model)[1], texts, spans=spans, padding_side=padding_side, chat=chat)
+        return batch["input_ids"].numpy(), mask.numpy()
+
+    def prism_learn(self, model: str, pairs: list[dict[str, str]], *, gamma: float, delta_min: float) -> list[Any]:
+        prism = learn_prism(*open_model(model), pairs, gamma=gamma, delta_min=delta_min, profile=self.profile)
+        return [part.numpy() for channel in prism.channels.values() for part in (channel.projector, channel.weight)]
+
+    def ccs_learn(
+        self, model: str, classes: list[list[str]], *, target: int, layer: int, k: int, r: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        named = {str(index): texts for index, texts in enumerate(classes)}
+        ccs = learn_ccs(*open_model(model), named, target=str(target), layer=layer, k=k, r=r)
+        return ccs.vector.numpy(), reference.ccs_solve(ccs.moments, target=target, k=k, r=r)[1].numpy()
+
+    def highlighting(
+        self, model: Any, mask: torch.Tensor, keys: Matrices, values: Matrices
+    ) -> AbstractContextManager[None]:
+        return highlight(model, mask, keys, values)
+
+    def adding(self, model: Any, vector: torch.Tensor, layer: int, alpha: float) -> AbstractContextManager[None]:
+        return add_vectors(model, {layer: vector}, alpha)
 
 
 released, paper = ReferencePort("released"), ReferencePort("paper")

@@ -1,16 +1,17 @@
 """One call to a port, judged against the float64 oracle."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from steering.checks.comparison import Comparison, close
-from steering.checks.oracle_ccs import CcsOracle
-from steering.checks.oracle_edits import exact_add, exact_edit
-from steering.checks.oracle_prism import PrismOracle
-from steering.ports import Port
+from ..ports import Port
+from .comparison import Comparison, close
+from .oracle_ccs import CcsOracle
+from .oracle_edits import exact_add, exact_edit
+from .oracle_prism import PrismOracle
 
-from .cases import Arguments
+Arguments = dict[str, Any]
 
 
 def judge_prism_fit(port: Port, arguments: Arguments) -> Iterator[Comparison]:
