@@ -1,6 +1,7 @@
 """One run of `steering speed`."""
 
 import platform
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -46,12 +47,19 @@ def measure(plan: Plan) -> Results:
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            found = list(_figures(plan, device, pairs))
+            found = list(map(_shown, _figures(plan, device, pairs)))
     except torch.OutOfMemoryError:
         raise SteeringError("the GPU ran out of memory; lower --batch or --tokens, or give a smaller --model") from None
     order = list(KINDS)
     figures = sorted((each for each in found if isinstance(each, Figure)), key=lambda each: order.index(each.id))
     return Results(_machine(device), figures, [each for each in found if isinstance(each, Missing)])
+
+
+def _shown(found: Figure | Missing) -> Figure | Missing:
+    """As it comes, so that a long run that is stopped has not been for nothing."""
+    if isinstance(found, Figure):
+        print(f"  {KINDS[found.id].meaning}: {found.value:.4g}", file=sys.stderr, flush=True)
+    return found
 
 
 def _figures(plan: Plan, device: torch.device, pairs: Pairs) -> Iterator[Figure | Missing]:

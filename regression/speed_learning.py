@@ -22,10 +22,10 @@ def measure_learning(subject: Subject, pairs: Pairs, rounds: int) -> Iterator[Fi
     setting, targeted = f"{subject.setting}, {len(pairs)} pairs", subject.is_targeted_on("cpu") and len(pairs) >= 100
     announce(f"the memory of learning: {setting}, and ten times as many")
     few, many = (peak_memory(partial(learn, subject, each)) for each in (pairs, _tenfold(pairs)))
+    yield Figure.of("learning.memory", setting, [many / few], targeted=targeted)
     runs: dict[str, Run] = {"ours": partial(learn, subject, pairs), "unbatched": partial(_read_each, subject, pairs)}
     seconds = interleave(f"learning: {setting}", runs, rounds, wall_clock, warm=False)
     yield Figure.ratio("learning.time", setting, seconds, "ours", "unbatched", targeted=targeted)
-    yield Figure.of("learning.memory", setting, [many / few], targeted=targeted)
 
 
 def _tenfold(pairs: Pairs) -> Pairs:

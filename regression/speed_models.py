@@ -21,7 +21,7 @@ from .speed_figures import Figure
 from .speed_timing import Run, describe, interleave, peak_memory, wall_clock
 
 SHORT_PROMPT, NEW_TOKENS = 128, 32
-GAINS = {"prism": {"gain_k": 0.4, "gain_v": 0.0}, "prism_v": {"gain_k": 0.4, "gain_v": 0.2}}
+GAINS: dict[str, dict[str, Any]] = {"prism": {"gain_k": 0.4, "gain_v": 0.0}, "prism_v": {"gain_k": 0.4, "gain_v": 0.2}}
 
 Steering = Callable[[], AbstractContextManager[Any]]
 
@@ -127,9 +127,8 @@ def measure_hooks(subject: Subject, prism: Prism, rounds: int) -> Iterator[Figur
 
     runs = {method: partial(generate, method) for method in GAINS}
     for method, seconds in interleave(f"the hooks: {setting}", runs, rounds, wall_clock).items():
-        sides = {"hooks": inside[method][-rounds:], "generation": seconds}
-        shares = sides["hooks"] / seconds
-        yield Figure.of(f"hooks.{method}", setting, shares, targeted=subject.is_targeted_on("cpu"), **sides)
+        sides = {"hooks": inside[method][-rounds:], "generation": seconds}  # Without the warm-up
+        yield Figure.ratio(f"hooks.{method}", setting, sides, *sides, targeted=subject.is_targeted_on("cpu"))
 
 
 class _Stopwatch:
@@ -153,6 +152,9 @@ def _timing_hooks() -> Iterator[_Stopwatch]:
     def timing(register: Callable[..., Any]) -> Callable[..., Any]:
         return lambda module, hook, **options: register(module, watch.timed(hook), **options)
 
-    names = ("register_forward_hook", "register_forward_pre_hook")
-    with mock.patch.multiple(nn.Module, **{name: timing(getattr(nn.Module, name)) for name in names}):
+    with mock.patch.multiple(
+        nn.Module,
+        register_forward_hook=timing(nn.Module.register_forward_hook),
+        register_forward_pre_hook=timing(nn.Module.register_forward_pre_hook),
+    ):
         yield watch
