@@ -41,6 +41,8 @@ def _ready(plan: Plan, kit: Kit, task: Benchmark, choice: Choice) -> tuple[str, 
     if plan.tune and settings:
         examples()
     method.identity()
+    if origin == "untuned" and not plan.tune:
+        method.review()
     return origin if set(settings) - set(choice.pinned) else "given", method
 
 

@@ -1,6 +1,7 @@
 """A record's fields by dotted path. A bad one is named with its file and line."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from steering.errors import SteeringError
@@ -35,9 +36,10 @@ def text(record: Record, path: str, *, may_be_empty: bool = False) -> str:
 
 
 def number(record: Record, path: str) -> int:
-    if not (found := re.fullmatch(r"\s*([0-9]{1,18})(\.0+)?\s*", str(find(record, path)))):
-        raise malformed(record, path, "a whole number")
-    return int(found[1])
+    with suppress(ValueError):
+        if (value := float(str(find(record, path)))).is_integer() and value >= 0:
+            return int(value)
+    raise malformed(record, path, "a whole number")
 
 
 def items(record: Record, path: str) -> list[str]:

@@ -40,6 +40,9 @@ class Method:
         """All that its answers depend on, apart from the model and the settings."""
         return {}
 
+    def review(self) -> None:
+        """Warn if settings that nobody tuned are unlikely to do much."""
+
     def grid(self) -> dict[str, list[float]]:
         """The values that tuning tries, one setting after another."""
         return {}

@@ -3,6 +3,7 @@
 import math
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -71,7 +72,7 @@ class TfidfCentroids:
 
 def exact_match(output: str, answers: Sequence[str]) -> float:
     def normal(text: str) -> str:
-        bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+        bare = unicodedata.normalize("NFC", text).lower().translate(str.maketrans("", "", string.punctuation))
         return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", bare).split())
 
     # An answer that is all punctuation, such as "*", would otherwise be found in any output.

@@ -99,7 +99,8 @@ class SteeredLM(HFLM):
 
     def _answer(self, kind: str, instances: list[Instance], quiet: bool) -> list[Any]:
         size = self.batch_size if isinstance(self.batch_size, int) else _BATCH_SIZE
-        by_task, responses = defaultdict(list), {}
+        by_task = defaultdict(list)
+        responses: dict[int, Any] = {}
         for place, instance in enumerate(instances):
             by_task[instance.task_name or ""].append(place)
         with tqdm(total=len(instances), desc=f"Running {kind} requests", disable=quiet or self.rank != 0) as bar:

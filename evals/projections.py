@@ -55,10 +55,18 @@ class _Projecting(Method):
     def artifact(self) -> Any:
         raise NotImplementedError
 
+    @property
+    def _idle(self) -> Tensor:
+        return gated(next(iter(self.artifact.projectors.values())))
+
     def identity(self) -> Settings:
         parse_layers(self.settings["layers"], geometry(self.kit.model.config).layers)
-        idle = gated(next(iter(self.artifact.projectors.values())))
-        return self.kit.inputs.learned_from | {"key heads kept": f"{int((~idle).sum())} of {idle.numel()}"}
+        return self.kit.inputs.learned_from | {"key heads kept": f"{int((~self._idle).sum())} of {self._idle.numel()}"}
+
+    def review(self) -> None:
+        if not self.kit.inputs.artifact and 2 * self._idle.sum() > self._idle.numel():
+            message = f"{int(self._idle.sum())} of {self._idle.numel()} key heads are gated, as their D is below"
+            warnings.warn(f"{message} delta_min = {self.settings['delta_min']:g}; try --tune", SteeringWarning, 2)
 
     def start(self, prompts: list[Prompt], batch: Batch) -> Stream:
         # Later tokens are never highlighted, so only the prefill needs the hooks.

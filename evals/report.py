@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from steering.files import write_json, write_text
+from steering.files import replacing
 from steering.reports.pages import figure_uri, render_page
 
 from . import tables
@@ -26,19 +27,20 @@ def write_run(folder: Path, results: Results, cells: list[Cell]) -> None:
     ]
     samples = [{"task": cell.task.name, "method": cell.method} | sample for cell in cells for sample in cell.samples]
     texts = {
+        FILE: json.dumps(results, indent=1, allow_nan=False) + "\n",
         "prompts.jsonl": _json_lines(prompts),
         "samples.jsonl": _json_lines(samples),
         "results.md": tables.as_markdown(tables.results_sections(results)),
         "report.html": results_page(results, prompts, samples),
     }
-    # Under one lock, so that the files all come from the same one of two runs that share the folder.
-    with locked(folder / FILE):
+    for cell in cells:
+        if heads := cell.settings["inputs"].get("heads"):
+            texts[f"heads-{cell.task.name}-{cell.method.replace(':', '-')}.json"] = json.dumps(heads) + "\n"
+    # The files of a folder belong to one run: none is replaced before all are written, or by two runs at once.
+    with locked(folder / FILE), ExitStack() as written:
         for name, text in texts.items():
-            write_text(folder / name, text)
-        for cell in cells:
-            if heads := cell.settings["inputs"].get("heads"):
-                write_json(folder / f"heads-{cell.task.name}-{cell.method.replace(':', '-')}.json", heads)
-        write_json(folder / FILE, results)
+            scratch = written.enter_context(replacing(folder / name))
+            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def _json_lines(records: Iterable[dict[str, Any]]) -> str:
@@ -85,7 +87,7 @@ def _flips(docs: dict[str, Any], samples: list[dict[str, Any]], metric: str) -> 
     """For each method, the prompts on which it did better and worse than the baseline, largest change first."""
     scored = [sample for sample in samples if metric in sample["metrics"]]
     plain = {sample["id"]: sample for sample in scored if sample["method"] == BASELINE}
-    flips = {}
+    flips: dict[str, list[dict[str, Any]]] = {}
     for method in dict.fromkeys(sample["method"] for sample in scored if plain and sample["method"] != BASELINE):
         pairs = [(plain[one["id"]], one) for one in scored if one["method"] == method and one["id"] in plain]
         moves = [(new["metrics"][metric] - old["metrics"][metric], old, new) for old, new in pairs]

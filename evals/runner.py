@@ -35,7 +35,8 @@ class Runner:
         # Chunks depend on neither the number of processes nor what is done, so even the rounding stays the same.
         chunks = batches(docs, lambda doc: len(doc["prompt"]), self._batch_size, self._kit.model.device)
         pending = [left for chunk in chunks if (left := [doc for doc in chunk if keys[doc["id"]] not in done])]
-        finished, mine, new = len(docs) - sum(map(len, pending)), pending[team.rank :: team.size], {}
+        finished, mine = len(docs) - sum(map(len, pending)), pending[team.rank :: team.size]
+        new: dict[str, Sample] = {}
         total = finished + sum(map(len, mine))
         with tqdm(desc=title, initial=finished, total=total, unit="prompt", disable=team.rank > 0) as bar:
             for chunk in mine:

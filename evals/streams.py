@@ -27,6 +27,8 @@ class Stream(Protocol):
 
 
 class ModelStream:
+    _position: Tensor  # Of the last token of each row.
+
     def __init__(self, model: Any, batch: Batch, *, hide_highlights: bool = False) -> None:
         # Without a configuration the cache keeps every column, also in sliding-window layers, whose masks hide them.
         self._model, self._cache = model, DynamicCache()

@@ -132,7 +132,7 @@ def test_the_papers_number_stands_only_where_model_protocol_and_data_match(bench
 
 
 def test_a_run_with_most_heads_gated_says_so(bench):
-    with pytest.warns(match="gated"):
+    with pytest.warns(match="8 of 8 key heads are gated"):
         done = bench("--limit", 1, "--set", "delta_min=50")
     assert "key heads kept: 0 of 8" in done.stdout
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-
 FILES = ("results.json", "results.md", "samples.jsonl", "prompts.jsonl", "report.html")
 PRELOADED = ["steering.cli", "steering.evals.bench", "steering.evals.report", "steering.models.loading"]
 CHILD = """
@@ -105,7 +104,7 @@ def test_two_runs_share_a_cache_and_a_folder(start, whole, tmp_path):
     assert contents(tmp_path) == contents(whole) and chunks(tmp_path) == before
 
 
-@pytest.mark.parametrize("during", ["progress", "samples.jsonl", "results.json"])
+@pytest.mark.parametrize("during", ["progress", "results.json", "report.html"])
 @pytest.mark.parametrize(("fault", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space"), 2)])
 def test_an_interrupt_or_a_full_disk_leaves_earlier_files_whole(bench, monkeypatch, during, fault, status):
     out = bench("--limit", 1).out
@@ -120,10 +119,8 @@ def test_an_interrupt_or_a_full_disk_leaves_earlier_files_whole(bench, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_text", failing)
         assert bench("--limit", 2).returncode == status
-    left = contents(out)
-    after = contents(bench("--limit", 2).out)
-    assert all(left[name] in (before[name], after[name]) for name in FILES)
-    assert left["results.json"] == before["results.json"] and not list(out.rglob("*.part"))
+    assert contents(out) == before and not list(out.rglob("*.part"))
+    assert bench("--limit", 2).results["rows"][0]["n"] == 2
 
 
 def test_damaged_progress_and_cache_files_are_made_again(bench, tmp_path, monkeypatch):

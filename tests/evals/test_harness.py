@@ -15,6 +15,7 @@ from lm_eval.tasks import TaskManager
 from steering import SteeringError
 from steering.evals.model import SteeredLM
 from steering.evals.registry import TASKS
+from steering.evals.speedup import speedup
 
 YAML = Path(str(files("steering.evals") / "tasks"))
 FOUR = ["counterfact", "biasbios", "pronoun_change", "lost_in_the_middle"]
@@ -146,3 +147,8 @@ def test_the_stock_command_finds_our_model_and_equals_bench(tiny, few_pairs, ben
     theirs = [float(one[0]) for line in logged.read_text().splitlines() for one in json.loads(line)["filtered_resps"]]
     samples = bench("--limit", 2, "--set", "gain_k=2", methods="prism").samples
     assert theirs == pytest.approx([one for sample in samples for one in sample["responses"]], abs=2e-4)
+
+
+def test_the_speed_comparison_runs_both_models_on_the_same_task(tiny, capsys):
+    speedup(tiny, limit=1, rounds=1, device="cpu")
+    assert float(capsys.readouterr().out.split("at most")[1]) < 2e-4

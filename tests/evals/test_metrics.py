@@ -74,6 +74,7 @@ def test_tfidf_consistency():
         (" It is THE U.S. navy!", ["army", "a US Navy"], 1),
         ("navy", ["US navy"], 0),
         ("1901", ["*"], 0),
+        ("Röntgen", ["Ro\u0308ntgen"], 1),
         ("*", ["*"], 1),
     ],
 )
@@ -94,7 +95,8 @@ def test_efficacy_and_paraphrase():
 def test_released_scoring_takes_the_best_casing():
     task = CounterFact(TaskOptions("sample", "released", main_metric_only=True))
     doc = task.docs(TEST)[0]
-    assert [request.argument for request in task.requests(doc)] == "europe Europe EUROPE africa Africa AFRICA".split()
+    labels = [request.argument for request in task.requests(doc)]
+    assert labels == ["europe", "Europe", "EUROPE", "africa", "Africa", "AFRICA"]
     assert task.score(doc, likelihoods(-9, -9, -1, -2, -2, -2), None).metrics == {"efficacy": 1}
 
 
