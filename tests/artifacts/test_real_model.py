@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct, against what the authors' code gives and on real labelled text."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import steering
 from steering.models.contrasts import learn_contrasts
 from steering.models.loading import load_model
 from steering.models.pairs import read_pairs, triplets
+from steering.reference import seka_projectors
 from steering.tables import read_labelled
 
 pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
@@ -42,9 +44,13 @@ def theirs(real_data):
 
 
 @pytest.fixture(scope="module")
-def ours(smol, real_data):
+def contrasts(smol, real_data):
+    return learn_contrasts(*smol, real_data / "authors/pair_qa_new.jsonl")
+
+
+@pytest.fixture(scope="module")
+def ours(smol, contrasts, real_data):
     pairs = real_data / "authors/pair_qa_new.jsonl"
-    contrasts = learn_contrasts(*smol, pairs)
     with pytest.MonkeyPatch.context() as patch:  # Both methods start with the same pass.
         for method in ("prism", "seka"):
             patch.setattr(f"steering.artifacts.{method}.learn_contrasts", lambda *_, **__: contrasts)
@@ -59,8 +65,18 @@ def test_learning_gives_the_authors_ranks_discriminability_and_projectors(ours, 
         assert channel.rank.tolist() == heads[f"{name[0]}_rank"]
         expected = torch.tensor(heads[f"{name[0]}_norm_diffs"])
         torch.testing.assert_close(channel.discriminability.float(), expected)
-    for kind in ("kv_diff", "pos"):
-        torch.testing.assert_close(ours[kind].projectors, theirs[kind].projectors, rtol=0, atol=5e-4)
+    torch.testing.assert_close(prism.projectors, theirs["kv_diff"].projectors, rtol=0, atol=5e-4)
+
+
+def test_seka_gives_the_authors_ranks_and_projectors(ours, theirs, contrasts, recorded):
+    """They decompose in float32, which by itself moves one head's `P⁻` by 6e-4, so each head is allowed that error."""
+    keys = contrasts[0]
+    narrow = replace(keys, cross_positive=keys.cross_positive.float(), cross_shift=keys.cross_shift.float())
+    in_float32 = seka_projectors(narrow, gamma=0.998, delta_min=0.08)
+    for (name, projector), rounded in zip(ours["pos"].projectors.items(), in_float32, strict=True):
+        assert torch.einsum("lhii->lh", projector).round().tolist() == recorded["heads"]["seka"][f"{name[:3]}_rank"]
+        error, rounding = ((projector - each).abs().amax((2, 3)) for each in (theirs["pos"].projectors[name], rounded))
+        assert (error <= 5e-4 + rounding).all()
 
 
 @pytest.mark.parametrize(("source", "tolerance"), [("theirs", 2e-4), ("ours", 1e-3)])
