@@ -26,6 +26,8 @@ def run(plan: Plan, kit: Kit, runner: Runner) -> list[Cell]:
         method, trials = _tuned(plan, runner, task, choice, method) if plan.tune else (method, [])
         docs = task.docs(TEST, plan.limit)
         samples = runner.evaluate(task, method, docs, f"{task.name}, {choice.label}")
+        for case, metrics in ({} if task.options.main_metric_only else method.measure(task)).items():
+            samples.append({"id": case, "case": case, "output": "", "metrics": metrics, "responses": []})
         described = {"origin": "tuned" if trials else origin, "values": method.settings, "given": sorted(choice.pinned)}
         cells.append(
             Cell(task, choice.label, described | {"inputs": method.identity(), "trials": trials}, docs, samples)

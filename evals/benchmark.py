@@ -54,6 +54,8 @@ class Benchmark(ABC):
     methods: ClassVar[tuple[str, ...]] = ("vanilla", "marked", "pasta", "spa", "seka", "prism", "prism_v")
     metrics: tuple[str, ...]  # Higher is better. The first is the main one, which tuning raises.
     not_shares: ClassVar[tuple[str, ...]] = ()
+    lower_is_better: ClassVar[tuple[str, ...]] = ()  # The exceptions among the metrics.
+    in_all: ClassVar[bool] = True  # Whether `--tasks all` runs it.
 
     def __init__(self, options: TaskOptions) -> None:
         self.options = options

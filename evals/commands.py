@@ -14,12 +14,15 @@ from steering.errors import SteeringError
 
 def bench(
     model: Model,
-    tasks: Annotated[str, Option(help="all, or some of counterfact, biasbios, pronoun_change, lost_in_the_middle.")],
+    tasks: Annotated[
+        str, Option(help="all, or some of counterfact, biasbios, pronoun_change, lost_in_the_middle. Also goemotions.")
+    ],
     methods: Annotated[
         str,
         Option(
             help="all, or some of vanilla, marked, pasta, spa, seka, prism, prism_v. Ablations and controls: "
-            "prism:independent, prism:uniform, prism:identity, prism:zero_gain, prism_v:values_only, prism:gain_k=1."
+            "prism:independent, prism:uniform, prism:identity, prism:zero_gain, prism_v:values_only, prism:gain_k=1. "
+            "For goemotions: vanilla, ccs, mean_difference, unprojected, each over a range of alpha unless it is set."
         ),
     ],
     out: Annotated[Path, Option(help="The folder for the results. The same command resumes from it.")],

@@ -31,11 +31,18 @@ def changes(old: Results, new: Results, margin: float) -> list[Change]:
         if not (match := new_rows.get(_name(row))):
             raise _not_comparable(f"the new one has no {_name(row)}", "--tasks and --methods")
         difference = paired(scores_of(old, row), scores_of(new, match))
-        if difference is None or (difference.n < 2 and difference.value < -margin):
+        if difference is None or (difference.n < 2 and gain(row, difference).value < -margin):
             raise _not_comparable(f"they share too few cases to test {_name(row)}", "--limit, of 2 or more")
         tested.append((row, match, difference))
-    corrected = holm([p_below(difference, -margin) for _, _, difference in tested])
+    corrected = holm([p_below(gain(row, difference), -margin) for row, _, difference in tested])
     return [Change(*each, p) for each, p in zip(tested, corrected, strict=True)]
+
+
+def gain(row: dict[str, Any], difference: Estimate) -> Estimate:
+    """The change, with the sign that makes a fall the bad way."""
+    if not row.get("lower_is_better"):
+        return difference
+    return difference._replace(value=-difference.value, low=None, high=None)
 
 
 def _name(row: dict[str, Any]) -> str:

@@ -44,6 +44,7 @@ class HarnessTask(ConfigurableTask):
         if self._marked and "method" in metadata:
             raise SteeringError("the metadata `marked` is for other back ends; with ours, give method=marked alone")
         self._judge = Judge(partial(_load_judge, metadata))
+        lower = self.benchmark.lower_is_better
         label = f"{self.benchmark.options.protocol} protocol"
         if not self.benchmark.like_the_paper:
             label += f", {self.benchmark.origin}" if self.benchmark.options.data == SAMPLE else ", variant"
@@ -58,7 +59,7 @@ class HarnessTask(ConfigurableTask):
                 "doc_to_target": "target",
                 "process_results": self.process_results,
                 "metric_list": [
-                    {"metric": metric, "aggregation": "mean", "higher_is_better": True}
+                    {"metric": metric, "aggregation": "mean", "higher_is_better": metric not in lower}
                     for metric in self.benchmark.metrics
                 ],
                 "metadata": metadata | {"data_hash": self.benchmark.data_hash, "notes": self.benchmark.notes},
@@ -81,6 +82,7 @@ class HarnessTask(ConfigurableTask):
         before, found, after = ctx.rpartition(doc["prompt"].rstrip())
         if not found:
             raise SteeringError("the chat template rewrites the prompt, so its span is lost; run without the template")
+        doc = doc | {"benchmark": self.benchmark}  # For a method that learns from the task's data.
         return [
             Instance(kind, doc, (before + prompt.text.rstrip() + after, argument), index, metadata)
             for index, (kind, prompt, argument) in enumerate(self.benchmark.requests(doc))

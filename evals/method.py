@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steering.errors import SteeringError
 
-from .benchmark import Doc
+from .benchmark import Benchmark, Doc
 from .kit import Kit
 from .prompts import Prompt
 from .streams import Batch, ModelStream, Stream
@@ -20,6 +20,7 @@ Finished = Callable[[int, list[int]], bool]  # Of a row and its tokens so far.
 class Method:
     defaults: ClassVar[Settings] = {}
     variants: ClassVar[dict[str, Settings]] = {}  # Ablations and controls, asked for as `method:variant`.
+    sweep: ClassVar[tuple[str, ...]] = ()  # Variants, as `setting=value`, that `bench` runs unless it is given.
     highlights: ClassVar[bool] = False  # Whether a prompt without a span is an error.
     uses: ClassVar[tuple[str, ...]] = ()  # Of the user's inputs.
 
@@ -45,6 +46,14 @@ class Method:
 
     def grid(self) -> dict[str, list[float]]:
         """The values that tuning tries, one setting after another."""
+        return {}
+
+    def by_target(self, task: Benchmark | None) -> dict[str, "Method"]:
+        """For a method that steers each doc toward its `target`: the one to use for each. Every process calls it."""
+        return {}
+
+    def measure(self, task: Benchmark) -> dict[str, dict[str, float]]:
+        """Metrics that need no prompt, for cases of their own. Every process calls it."""
         return {}
 
     def rewrite(self, prompt: Prompt) -> Prompt:

@@ -62,6 +62,7 @@ class SteeredLM(HFLM):
         )
         self._used: dict[str, Settings] = {}
         self._method_for = cache(self._build_method)
+        self._aimed = cache(self._choice.method.by_target)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         return self._answer(LIKELIHOOD, requests, disable_tqdm)
@@ -99,14 +100,16 @@ class SteeredLM(HFLM):
 
     def _answer(self, kind: str, instances: list[Instance], quiet: bool) -> list[Any]:
         size = self.batch_size if isinstance(self.batch_size, int) else _BATCH_SIZE
-        by_task = defaultdict(list)
+        served = defaultdict(list)
         responses: dict[int, Any] = {}
         for place, instance in enumerate(instances):
-            by_task[instance.task_name or ""].append(place)
+            method, doc = self._method_for(instance.task_name or ""), instance.doc or {}
+            aimed = self._aimed(method, doc.get("benchmark"))
+            served[aimed[doc["target"]] if aimed else method].append(place)
         with tqdm(total=len(instances), desc=f"Running {kind} requests", disable=quiet or self.rank != 0) as bar:
-            for task, places in by_task.items():
+            for method, places in served.items():
                 requests = [Request(kind, _prompt(instances[place]), instances[place].args[1]) for place in places]
-                responses.update(zip(places, answer(self._method_for(task), requests, size, bar.update), strict=True))
+                responses.update(zip(places, answer(method, requests, size, bar.update), strict=True))
         return [responses[place] for place in range(len(instances))]
 
 

@@ -22,10 +22,12 @@ class Plan:
 
 
 def choose(tasks: str, methods: str, settings: list[str], options: TaskOptions) -> tuple[list[Benchmark], list[Choice]]:
-    kinds = [TASKS[known(name, TASKS, "task")] for name in _names(tasks, "task", list(TASKS))]
+    usual = [name for name, kind in TASKS.items() if kind.in_all]
+    kinds = [TASKS[known(name, TASKS, "task")] for name in _names(tasks, "task", usual)]
     served = [name for name in METHODS if any(name in kind.methods for kind in kinds)]
     given = [(key.strip().lower(), value) for key, _, value in (setting.partition("=") for setting in settings)]
-    choices = [Choice.parse(label, given) for label in _names(methods, "method", served)]
+    labels = (each for label in _names(methods, "method", served) for each in _swept(Choice.parse(label, given)))
+    choices = [Choice.parse(label, given) for label in dict.fromkeys(labels)]
     for choice in choices:
         if choice.name not in served:
             raise SteeringError(f"none of these tasks is for the method {choice.name}; use {', '.join(served)}")
@@ -42,6 +44,11 @@ def choose(tasks: str, methods: str, settings: list[str], options: TaskOptions) 
     for task in loaded:
         task.docs(TEST, 1)
     return loaded, choices
+
+
+def _swept(choice: Choice) -> list[str]:
+    free = [variant for variant in choice.method.sweep if variant.partition("=")[0] not in choice.pinned]
+    return [f"{choice.label}:{variant}" for variant in free] or [choice.label]
 
 
 def _names(listed: str, what: str, everything: list[str]) -> list[str]:

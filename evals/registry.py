@@ -10,6 +10,8 @@ from .baselines import Marked, Spa
 from .benchmark import Benchmark
 from .biasbios import BiasBios
 from .counterfact import CounterFact
+from .emotion_methods import CcsMethod, MeanDifference, Unprojected
+from .emotions import GoEmotions
 from .lost_in_the_middle import LostInTheMiddle
 from .method import Method, Settings
 from .pasta import Pasta
@@ -17,7 +19,7 @@ from .projections import PrismMethod, PrismVMethod, SekaMethod
 from .pronoun_change import PronounChange
 
 TASKS: dict[str, type[Benchmark]] = {
-    task.name: task for task in (CounterFact, BiasBios, PronounChange, LostInTheMiddle)
+    task.name: task for task in (CounterFact, BiasBios, PronounChange, LostInTheMiddle, GoEmotions)
 }
 METHODS: dict[str, type[Method]] = {
     "vanilla": Method,
@@ -27,6 +29,9 @@ METHODS: dict[str, type[Method]] = {
     "seka": SekaMethod,
     "prism": PrismMethod,
     "prism_v": PrismVMethod,
+    "ccs": CcsMethod,
+    "mean_difference": MeanDifference,
+    "unprojected": Unprojected,
 }
 
 

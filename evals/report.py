@@ -12,6 +12,7 @@ from steering.files import replacing
 from steering.reports.pages import figure_uri, render_page
 
 from . import tables
+from .emotion_report import pictures
 from .results import BASELINE, FILE, Cell, Results
 from .store import locked
 
@@ -60,6 +61,7 @@ def results_page(results: Results, prompts: list[dict[str, Any]], samples: list[
             | {"name": name, "metrics": metrics, "settings": results["settings"][name]}
             | {"rows": {(row["method"], row["metric"]): row for row in rows}}
             | {"curve": figure_uri(_curve(by_position)) if by_position else None}
+            | {"pictures": pictures(results, name, own)}
             | {"flips": _flips(docs, own, metrics[0]) if metrics else {}}
         )
     return render_page(_TEMPLATE, results=results, sections=sections, tables=tables, baseline=BASELINE)

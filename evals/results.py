@@ -82,6 +82,7 @@ def _rows(model: str, cell: Cell, scores: dict[str, Scores]) -> list[dict[str, A
             | estimate(list(values.values()), share=share)._asdict()
             | {"share": share, "difference": change._asdict() if change else None}
             | {"paper": paper_score(model, task.name, cell.method, metric) if comparable else None}
+            | ({"lower_is_better": True} if metric in task.lower_is_better else {})
         )
     return rows
 

@@ -1,5 +1,6 @@
 """Evaluates docs under a method: in chunks that are saved as they finish, and shared out among processes."""
 
+from collections import defaultdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class Runner:
         store, keys = Store(self._folder / key), {doc["id"]: digest(doc) for doc in docs}
         if "port" in method.identity():
             self._passing.append(store)
-        done = team.merged(store.read())
+        done, aimed = team.merged(store.read()), method.by_target(task)
         # Chunks depend on neither the number of processes nor what is done, so even the rounding stays the same.
         chunks = batches(docs, lambda doc: len(doc["prompt"]), self._batch_size, self._kit.model.device)
         pending = [left for chunk in chunks if (left := [doc for doc in chunk if keys[doc["id"]] not in done])]
@@ -40,7 +41,10 @@ class Runner:
         total = finished + sum(map(len, mine))
         with tqdm(desc=title, initial=finished, total=total, unit="prompt", disable=team.rank > 0) as bar:
             for chunk in mine:
-                samples = {keys[sample["id"]]: sample for sample in self._samples(task, method, chunk)}
+                served = defaultdict(list)
+                for doc in chunk:
+                    served[aimed[doc["target"]] if aimed else method].append(doc)
+                samples = {keys[one["id"]]: one for group in served.items() for one in self._samples(task, *group)}
                 store.add(samples)
                 new |= samples
                 bar.update(len(chunk))

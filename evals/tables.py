@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from steering.reports import markdown
 
-from .comparison import Change
+from .comparison import Change, gain
 from .results import BASELINE, Results
 
 Row = dict[str, Any]
@@ -85,7 +85,8 @@ def changes_section(changes: list[Change], level: float, margin: float) -> Secti
     def verdict(change: Change) -> str:
         if change.p < level:
             return "REGRESSION"
-        return "lower, within noise" if change.difference.value < -margin else "ok"
+        way = "higher" if change.old.get("lower_is_better") else "lower"
+        return f"{way}, within noise" if gain(change.old, change.difference).value < -margin else "ok"
 
     columns = {name.capitalize(): [one.old[name] for one in changes] for name in ("task", "method", "metric")} | {
         "Old": [number(one.old["value"], one.old["share"]) for one in changes],
