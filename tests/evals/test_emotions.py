@@ -1,0 +1,137 @@
+"""The emotion task through `bench`, `compare` and lm-eval, held to the public CCS functions."""
+
+import json
+from importlib.resources import files
+from statistics import fmean
+
+import pytest
+import torch
+from lm_eval import simple_evaluate
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+from steering import SteeringError, learn_ccs
+from steering.evals import emotion_methods, runner
+from steering.evals.benchmark import TaskOptions
+from steering.evals.emotion_confound import confounds
+from steering.evals.emotions import WORDS, GoEmotions
+from steering.evals.model import SteeredLM
+from steering.evals.plan import choose
+from steering.models.loading import load_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
+
+SAMPLE = TaskOptions("sample")
+TASK = GoEmotions(SAMPLE)
+
+
+@pytest.fixture
+def emotions(bench):
+    return lambda *options, **more: bench("--tasks", "goemotions", "--limit", 2, "--batch-size", 12, *options, **more)
+
+
+@torch.no_grad()
+def log_probability(model, tokenizer, context, continuation):
+    ids, start = torch.tensor(tokenizer(context + continuation).input_ids), len(tokenizer(context).input_ids)
+    return model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1).gather(1, ids[start:, None]).sum().item()
+
+
+def test_every_number_follows_from_the_public_functions(emotions, tiny):
+    settings = [part for each in ("alpha=0.7", "layer=1", "texts=6", "k=4", "r=0.5") for part in ("--set", each)]
+    done = emotions(*settings, methods=",".join(TASK.methods))
+    samples = {(one["method"], one["id"]): one["metrics"] for one in done.samples}
+    model, tokenizer = load_model(tiny, device="cpu")
+    texts, case = {name: each[:6] for name, each in TASK.classes.items()}, TASK.cases[1]
+    recipe = {"target": "anger", "layer": 1, "k": 4, "r": 0.5, "neutral": "neutral"}
+    confound = next(confounds(TASK.classes, TASK.held_out, 6))
+    planted = texts | {"anger": texts["anger"][:4] + TASK.classes["anger"][6:8]}
+    plain, skewed = (learn_ccs(model, tokenizer, each, **recipe) for each in (texts, planted))
+    topic = {"anger": confound.on_topic, "neutral": confound.off_topic}
+    direction = learn_ccs(model, tokenizer, topic, method="mean_difference", **recipe).vector
+    first, *rest = case["comment"].split()
+    for method in ("ccs", "mean_difference", "unprojected"):
+        with plain.refit(method=method, target="fear").apply(model, alpha=0.7):
+            words = [log_probability(model, tokenizer, case["prompt"], f" {word}") for word in WORDS.values()]
+            comment = log_probability(model, tokenizer, first, " " + " ".join(rest))
+        chances = torch.tensor(words, dtype=torch.float64).exp()
+        expected = {
+            "target_share": (chances[3] / chances.sum()).item(),
+            "target_probability": chances[3].item(),
+            "others_probability": (chances.sum() - chances[3]).item(),
+            "log_perplexity": -comment / len(rest),
+        }
+        assert samples[method, "1-fear"] == pytest.approx(expected, rel=1e-3, abs=0)
+        assert samples["vanilla", "1-fear"] != pytest.approx(expected, rel=1e-2, abs=0)
+        cosines = {
+            name: torch.cosine_similarity(each.refit(method=method).vector, direction, dim=0).item()
+            for name, each in (("topic_cosine", skewed), ("unskewed_cosine", plain))
+        }
+        assert samples[method, "anger-games"] == pytest.approx(cosines, abs=1e-4)
+
+
+def test_a_sweep_is_reported_and_resumes(emotions, monkeypatch):
+    done = emotions("--set", "texts=6", methods="vanilla,ccs,unprojected:alpha=0")
+    scores = done.results["scores"]["goemotions"]
+    assert list(scores)[1:5] == [f"ccs:alpha={alpha}" for alpha in (0.05, 0.1, 0.2, 0.4)]
+    assert len({fmean(each["log_perplexity"].values()) for each in list(scores.values())[:5]}) == 5
+    assert scores["unprojected:alpha=0"]["log_perplexity"] == pytest.approx(scores["vanilla"]["log_perplexity"])
+    assert list(scores["vanilla"]["target_share"].values()) == pytest.approx([1 / 6] * 2)
+    assert (done.out / "report.html").read_text().count("<img") == 2
+    assert "ccs:alpha=0.2" in (done.out / "results.md").read_text()
+    monkeypatch.delattr(runner, "answer")
+    monkeypatch.delattr(emotion_methods, "learn_moments")
+    again = emotions("--set", "texts=6", methods="ccs:alpha=0.2")
+    assert again.results["scores"]["goemotions"] == {"ccs:alpha=0.2": scores["ccs:alpha=0.2"]}
+
+
+def test_compare_fails_when_perplexity_rises_and_not_when_it_falls(emotions, cli, tmp_path):
+    done = emotions(methods="vanilla")
+    for shift, status in ((0.5, 1), (-0.5, 0)):
+        results = json.loads(json.dumps(done.results))
+        scores = results["scores"]["goemotions"]["vanilla"]["log_perplexity"]
+        scores |= {case: value + shift for case, value in scores.items()}
+        results["rows"][-1]["value"] += shift
+        (path := tmp_path / "new.json").write_text(json.dumps(results))
+        assert cli("compare", done.out, path).returncode == status
+
+
+def test_lm_eval_agrees_with_bench(emotions, tiny):
+    rows = emotions("--main-metric-only", methods="vanilla,ccs:alpha=0.7").results["rows"]
+    benched = {row["method"]: row["value"] for row in rows if row["metric"] == "target_share"}
+    assert benched["vanilla"] != pytest.approx(benched["ccs:alpha=0.7"], abs=1e-5)
+    tasks = str(files("steering.evals") / "tasks")
+    manager = TaskManager(include_path=tasks, include_defaults=False, metadata={"data": "sample"})
+    options = {"limit": 12, "task_manager": manager, "bootstrap_iters": 0}
+    stock, ours = (
+        HFLM(tiny, device="cpu", batch_size=16),
+        SteeredLM(tiny, "ccs", alpha=0.7, device="cpu", batch_size=16),
+    )
+    for lm, share in zip((stock, ours), benched.values(), strict=True):
+        results = simple_evaluate(lm, tasks=["goemotions"], **options)
+        assert results["results"]["goemotions"]["target_share,none"] == pytest.approx(share, abs=1e-6)
+        assert results["higher_is_better"]["goemotions"]["log_perplexity"] is False
+    with pytest.raises(SteeringError, match="learns from the texts of goemotions"):
+        simple_evaluate(ours, tasks=["counterfact"], **options)
+
+
+def test_all_stays_the_four_highlighting_tasks():
+    tasks, choices = choose("all", "all", [], SAMPLE)
+    assert (len(tasks), len(choices)) == (4, 7)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("k=1.5", "k is 1.5; give a whole number"),
+        ("k=4000", "from 1 to the model's width"),
+        ("r=-1", "r is -1"),
+        ("texts=2", "of 6 or more"),
+        ("layer=all", "one block's number"),
+        ("layer=99", "no layer 99"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(emotions, setting, message):
+    done = emotions("--set", setting, methods="vanilla,ccs")
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert not (done.out / "progress").exists()
