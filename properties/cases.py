@@ -35,6 +35,15 @@ def channel_scales(dim: int, outlier: float) -> np.ndarray:
     return np.where(np.arange(dim) % 37 == dim // 2 % 37, outlier, 1.0)
 
 
+def roughened(rows: np.ndarray, first: int = 0) -> np.ndarray:
+    """Real rows are not all alike: some are zero, some repeat, and one is much the largest."""
+    rows = rows.copy()
+    rows[first + 2 :: 5] = 0
+    rows[3::7] = rows[0]
+    rows[-1] *= 8
+    return rows
+
+
 def singular_values(kind: str, size: int) -> np.ndarray:
     place = np.arange(size) / size
     return {
@@ -55,6 +64,8 @@ class Triplet(Case):
     rows: int = 1
     spectrum: str = "falling"
     gamma: float = 0.9
+    # If not zero, γ is moved to this far from the nearest share at which the rank changes.
+    edge: float = 0.0
     # δ_min as a multiple of D; None for the published 0.08.
     gate: float | None = 0.0
     # "clear"; "none" for H⁺ = H⁻; "rounding" for a last-bit difference; "unrelated" for Ω_Δ = 0 with D > 0.
@@ -63,6 +74,7 @@ class Triplet(Case):
     shift: float = 1.0
     scale: float = 1.0
     outlier: float = 1.0
+    rough: bool = False
 
     def arguments(self, port: Port) -> Arguments:
         random, size = self.random(), min(self.rows, self.dim)
@@ -72,6 +84,8 @@ class Triplet(Case):
         neutral = samples @ (mixing * stretch) @ left.T
         shift = self.shift * samples @ (mixing / stretch) @ (right * singular_values(self.spectrum, size)).T
         shared = 0.7 * neutral + 0.3 * np.sqrt(size / self.dim) * random.normal(size=neutral.shape)
+        if self.rough:
+            neutral, shift = roughened(neutral), roughened(shift, first=2)
         if self.signal == "unrelated":
             neutral[::2], shift[1::2] = 0, 0
         elif self.signal != "clear":
@@ -81,14 +95,18 @@ class Triplet(Case):
         neutral, positive, negative = (rounded(each * scales, port.precision) for each in rows)
         if self.signal == "rounding":
             negative = rounded(positive * (1 + EPS32 * random.choice([-1, 0, 1], positive.shape)), port.precision)
-        score = discriminability(positive.astype(np.float64) - negative, port.profile)
+        shift, gamma = positive.astype(np.float64) - negative, self.gamma
+        if self.edge and (energy := np.linalg.svdvals(neutral.T @ shift).cumsum())[-1]:
+            shares = energy / energy[-1]
+            gamma = min(float(shares[np.abs(shares - gamma).argmin()]) + self.edge, 1.0)
+        score = discriminability(shift, port.profile)
         # A δ_min far above D would leave a weight that half precision cannot hold.
         delta_min = 0.08 if self.gate is None else float(f"{min(self.gate * score, score + 4):.4g}")
         return {
             "neutral": neutral,
             "positive": positive,
             "negative": negative,
-            "gamma": self.gamma,
+            "gamma": gamma,
             "delta_min": delta_min,
         }
 
@@ -114,6 +132,7 @@ class Tokens(Case):
     def arguments(self, port: Port) -> Arguments:
         random, dim = self.random(), self.dim
         x = random.normal(size=(self.batch, self.length, self.heads, dim)) * channel_scales(dim, self.outlier)
+        x[:, 5::11] = 0
         bases = [orthonormal(random, dim, int(random.integers(1, max(dim, 2)))) for _ in range(self.heads)]
         projector = np.stack([basis @ basis.T for basis in bases])
         weight = self.weight * random.uniform(0.4, 1, self.heads)
@@ -153,6 +172,7 @@ class Classes(Case):
     offset: float = 0.0
     scale: float = 1.0
     outlier: float = 1.0
+    rough: bool = False
 
     def arguments(self, port: Port) -> Arguments:
         random, dim, k = self.random(), self.dim, min(self.k, self.dim)
@@ -167,6 +187,7 @@ class Classes(Case):
             if self.spectrum == "tied":
                 rows = np.sqrt(dim) * spread[0] * np.r_[axes, -axes]
             rows += centre + 1.5 * random.normal(size=dim) / np.sqrt(dim)
+            rows = roughened(rows) if self.rough else rows
             classes.append(rounded(rows * self.scale * channel_scales(dim, self.outlier), port.precision))
         return {"classes": classes, "target": target, "k": k, "r": self.r}
 

@@ -16,6 +16,8 @@ FITS = [
     Triplet(dim=7, rows=40, gate=0.9),
     Triplet(dim=8, rows=8, spectrum="steep", gamma=0.998),
     Triplet(dim=8, rows=30, spectrum="steep", gamma=0.9997),
+    *(Triplet(dim=5, rows=12, gamma=gamma, edge=edge) for gamma in (0.55, 0.95) for edge in (-1e-4, 1e-4)),
+    Triplet(dim=6, rows=40, gate=0.5, rough=True),
     Triplet(dim=9, rows=30, spectrum="tied", gamma=0.5),
     Triplet(dim=12, rows=50, outlier=30.0, gamma=0.998),
     Triplet(dim=6, rows=12, shift=0.002, gamma=0.7),
@@ -67,7 +69,9 @@ EDITS = [
     Tokens(dim=8, length=5, heads=3, gain=6.0, weight=0.01),
     Tokens(dim=12, batch=2, length=5, heads=2, scale=0.001),
     Tokens(dim=12, batch=2, length=5, heads=2, scale=3000.0, gain=0.4),
-    Tokens(dim=4, batch=67, length=5, heads=2, mask="scattered"),
+    Tokens(dim=2, batch=260, length=3, heads=2, mask="scattered"),
+    Tokens(dim=2, length=2, heads=130),
+    Tokens(length=66000, mask="scattered"),
     Tokens(dim=4, batch=2, length=4613, heads=1, mask="scattered"),
     Tokens(dim=6, batch=9, length=7, heads=40, mask="ragged", gated=True),
     Tokens(dim=16, batch=2, length=129, heads=2),
@@ -90,10 +94,11 @@ CCS_FITS = [
     Classes(dim=6, rows=20, nuisances=2, k=6, offset=1.0),
     Classes(dim=6, rows=20, nuisances=2, k=5, r=10.0),
     Classes(dim=7, rows=30, nuisances=2, target=2, k=3, r=0.0, offset=4.0),
+    Classes(dim=7, rows=30, nuisances=2, target=1, k=2, offset=1.0, rough=True),
     Classes(dim=8, nuisances=2, k=3, spectrum="tied"),
     Classes(dim=8, rows=25, nuisances=2, target=1, k=3, r=2.0, scale=0.002),
     Classes(dim=8, rows=25, nuisances=2, target=1, k=3, scale=500.0),
-    Classes(dim=4, rows=12, nuisances=2, k=2, spectrum="gapped", offset=1000.0),
+    Classes(dim=4, rows=12, nuisances=2, k=2, spectrum="gapped", offset=4000.0),
     Classes(dim=10, rows=40, nuisances=27, target=20, k=4, unequal=True),
     Classes(dim=12, rows=60, nuisances=3, target=2, k=4, outlier=30.0, unequal=True),
     Classes(dim=6, rows=2100, nuisances=2, k=2, unequal=True, offset=1.0),
@@ -104,6 +109,7 @@ CCS_FITS = [
     Classes(dim=96, rows=150, nuisances=2, target=1, k=40, spectrum="gapped"),
     Classes(dim=128, rows=60, nuisances=2, target=2, k=1),
     Classes(dim=256, rows=130, nuisances=2, k=32, spectrum="gapped"),
+    Classes(dim=576, rows=8, nuisances=2, target=1, k=4, r=4.0),
 ]
 
 ADDS = [
@@ -117,11 +123,12 @@ ADDS = [
     Hidden(dim=8, length=4, vector_norm=900.0),
     Hidden(dim=8, length=4, scale=0.001),
     Hidden(dim=8, batch=2, length=4, last=0.0),
-    Hidden(dim=4, batch=67, length=3, alpha=0.2),
+    Hidden(dim=2, batch=260, length=2, alpha=0.2),
     Hidden(dim=4, batch=2, length=4613),
     Hidden(dim=80, batch=2, length=129, alpha=0.2, vector_norm=20.0),
     Hidden(dim=576, batch=2, length=5, alpha=0.2, vector_norm=20.0, scale=8.0, first=130.0),
-    Hidden(dim=4100, length=3, vector_norm=7.0),
+    Hidden(dim=5120, length=2, vector_norm=7.0),
+    Hidden(dim=18432, alpha=4.0, vector_norm=7.0),
 ]
 
 # For the claims: cases with a clear cut in every precision, so that no seed leaves a claim uncovered.

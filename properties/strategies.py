@@ -31,6 +31,7 @@ def triplets(**fields: st.SearchStrategy[Any]) -> st.SearchStrategy[Triplet]:
         "shift": choice(1.0, 0.3, 0.05, 3.0),
         "scale": choice(1.0, 0.02, 8.0),
         "outlier": OUTLIERS,
+        "rough": choice(False, False, True),
     }
     return st.builds(Triplet, seed=SEEDS, **defaults | fields)
 
@@ -51,6 +52,10 @@ def tokens(**fields: st.SearchStrategy[Any]) -> st.SearchStrategy[Tokens]:
     return st.builds(Tokens, seed=SEEDS, **defaults | fields)
 
 
+# Outliers in wide heads would put NumPy's own float16 sums on the edge of the tolerance, for the seed to decide.
+WIDE_TOKENS = tokens(dim=DIMS, length=st.integers(1, 9), outlier=choice(1.0))
+
+
 def classes(**fields: st.SearchStrategy[Any]) -> st.SearchStrategy[Classes]:
     defaults = {
         "dim": SMALL_DIMS,
@@ -64,6 +69,7 @@ def classes(**fields: st.SearchStrategy[Any]) -> st.SearchStrategy[Classes]:
         "offset": choice(0.0, 1.0, 4.0),
         "scale": choice(1.0, 0.02, 8.0),
         "outlier": OUTLIERS,
+        "rough": choice(False, False, True),
     }
     return st.builds(Classes, seed=SEEDS, **defaults | fields)
 

@@ -9,7 +9,7 @@ from steering.ports import Port, PortError, PortLost
 
 from . import pinned
 from .cases import Classes, Hidden, Tokens, Triplet
-from .strategies import DIMS, choice, classes, hidden_states, tokens, triplets
+from .strategies import DIMS, WIDE_TOKENS, choice, classes, hidden_states, tokens, triplets
 
 
 @check("oracle.prism_fit", "prism_fit", pinned=pinned.FITS, strategy=triplets(dim=DIMS))
@@ -29,7 +29,7 @@ def test_prism_gate(port: Port, case: Triplet) -> Iterator[Comparison]:
     return judge_prism_fit(port, case.arguments(port))
 
 
-@check("oracle.prism_edit", "prism_edit", pinned=pinned.EDITS, strategy=tokens(dim=DIMS))
+@check("oracle.prism_edit", "prism_edit", pinned=pinned.EDITS, strategy=tokens() | WIDE_TOKENS)
 def test_prism_edit(port: Port, case: Tokens) -> Iterator[Comparison]:
     """Marked tokens become x + g·w·P·x, and no others change."""
     return judge_prism_edit(port, case.arguments(port))

@@ -56,7 +56,7 @@ def test_zero_gain(port: Port, case: Tokens) -> Iterator[Comparison]:
 def test_three_terms(port: Port, case: Tokens) -> Iterator[Comparison]:
     """With fixed queries, attention's output changes by Δa·V + a·ΔV + Δa·ΔV, and by Δa·V alone when g_V = 0."""
     keys = case.arguments(port)
-    queries = case.random(1).normal(size=keys["x"].shape) / (case.dim * case.scale)
+    queries = case.random(1).normal(size=keys["x"].shape) / (4 * case.dim * case.scale)
 
     def attention(keys: np.ndarray) -> np.ndarray:
         logits = np.einsum("bshd,bthd->bhst", queries, keys)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,17 @@ def highlighted_pass(model: str, batch: dict[str, Any], steering: dict[str, Any]
     return plain_pass(network, batch, lambda mask: plain.highlighting(network, mask, *matrices))
 
 
+@cache
+def exact_logits(model: str, case: Highlighted) -> np.ndarray:
+    return highlighted_pass(model, case.batch(model), case.steering(model))
+
+
 def judge_logits(port: Port, case: Highlighted) -> Iterator[Comparison]:
     model = case.model(port)
     batch, steering = case.batch(model), case.steering(model)
     decoding = {"use_cache": case.use_cache, "prefill_chunk": case.prefill_chunk}
     logits = port.call("prism_logits", model, **batch, **steering, **decoding)
-    yield close("a log-probability", log_softmax(logits), highlighted_pass(model, batch, steering), TOLERANCE)
+    yield close("a log-probability", log_softmax(logits), exact_logits(model, case), TOLERANCE)
 
 
 def judge_generation(port: Port, case: Highlighted) -> Iterator[Comparison]:

@@ -26,7 +26,9 @@ def diagnose(port: Port, checks: Sequence[Check], failed: Check, case: Any) -> l
     if not candidates:
         return []
     related = [each for each in checks if each.function == failed.function and each.group in PROBES]
-    cases = [(each, pinned) for each in related if not each.obstacle(port) for pinned in each.pinned]
+    # A whole-model case stands once for each of three families, so every second one still leaves each of them.
+    stride = 2 if failed.group == "model" else 1
+    cases = [(each, pinned) for each in related if not each.obstacle(port) for pinned in each.pinned[::stride]]
     probes = [(each, each.attempt(port, one)) for each, one in [*cases, (failed, case)]]
     if any(isinstance(trial.failure, PortLost) for _, trial in probes):
         return []
@@ -39,8 +41,9 @@ def diagnose(port: Port, checks: Sequence[Check], failed: Check, case: Any) -> l
 
 def _agreement(suspect: Port, failing: list[Probe], passing: list[Probe]) -> float:
     possible, cases = len(failing), len(failing)
-    for check, trial in failing + passing:
-        if not possible or possible / cases < AGREEMENT:
+    for tried, (check, trial) in enumerate(failing + passing):
+        hopeless = tried == len(failing) - possible == 3  # Unlike on the first three: not worth the time.
+        if hopeless or not possible or possible / cases < AGREEMENT:
             return 0.0
         theirs = check.attempt(suspect, trial.case)
         if trial.failure:

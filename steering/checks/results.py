@@ -30,9 +30,9 @@ def result_of(search: Search) -> Result:
 
 
 def describe_input(trial: Trial) -> str:
-    """The arguments of each call to the port, leaving out those that a later call repeats."""
+    """The arguments of the last calls to the port, leaving out those that a later call repeats."""
     blocks, seen = [], set()
-    for call in trial.calls[:3]:
+    for call in trial.calls[-3:]:
         lines = [show(name, value) for name, value in call.arguments.items()]
         blocks += [f"# {call.function}{', again with' if seen else ''}", *(line for line in lines if line not in seen)]
         seen.update(lines)

@@ -81,7 +81,12 @@ class Run:
             names = (check.id, check.group, check.function or "")
             return any(fnmatchcase(name, each.strip()) for each in options.select.split(",") for name in names)
         brings_kernels = not self.port.name.startswith(REFERENCE) and any(map(self.port.offers, KERNELS))
-        return check.group != "kernel" or options.kernels or options.require_gpu or brings_kernels
+        return (
+            check.group != "kernel"
+            or options.kernels
+            or options.require_gpu
+            or (brings_kernels and bool(check.function))
+        )
 
     def judge(self, check: Check) -> Result:
         if obstacle := check.obstacle(self.port):

@@ -90,7 +90,8 @@ class Verdict:
     @property
     def lines(self) -> list[Line]:
         others = [result for result in self.checks if result.id.partition(".")[0] not in CLAIMS]
-        return self.claims + [Line(each.id, each.statement, each.status, each.share, each.reason) for each in others]
+        claims = self.claims if len(others) < len(self.checks) else []
+        return claims + [Line(each.id, each.statement, each.status, each.share, each.reason) for each in others]
 
     def document(self) -> dict[str, Any]:
         summary = {"passed": self.passed, "behaves_like": self.behaves_like}

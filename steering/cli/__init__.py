@@ -1,5 +1,6 @@
 """The `steering` command. Commands import what they need when they run, so that `--help` answers at once."""
 
+import io
 import sys
 import warnings
 from importlib.metadata import entry_points, version
@@ -8,7 +9,9 @@ from typing import Annotated
 import typer
 
 from ..errors import SteeringError, SteeringWarning
+from .export import export
 from .generate import generate
+from .inspect import inspect
 from .learn import learn
 from .verify import verify
 
@@ -17,6 +20,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(verify)
 app.add_typer(learn, name="learn")
 app.command()(generate)
+app.command()(inspect)
+app.command()(export)
 for entry in entry_points(group="steering.commands"):
     app.command(entry.name)(entry.load())
 
@@ -40,6 +45,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal or pipe can take a Δ.
     format_other = warnings.formatwarning
     warnings.formatwarning = lambda message, category, *place: (  # type: ignore[assignment, misc]
         f"warning: {message}\n" if category is SteeringWarning else format_other(message, category, *place)

@@ -1,5 +1,6 @@
 """Where each family of models keeps its keys and values: after the key norm, before RoPE and the cache."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -115,6 +116,11 @@ def sites(model: Any) -> list[LayerSites]:
 
     blocks = getattr(stack, family.blocks)[: shape.layers]
     return [LayerSites(block, site(block, *family.key), site(block, *family.value)) for block in blocks]
+
+
+def cache_argument(model: Any) -> str:
+    """Its name differs between releases of transformers."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def context_window(model: Any) -> int:

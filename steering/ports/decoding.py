@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
 from ..models.loading import load_model
+from ..models.sites import cache_argument
 from ..reference import prism_matrix
 
 Matrices = dict[int, Tensor]
@@ -125,7 +126,7 @@ class Decoding(ABC):
             kept = [column - start for column in wanted if done <= column < end]
             step = {"input_ids": ids[:, start:end], "position_ids": positions[:, start:end]}
             step |= {"attention_mask": present[:, :end], "logits_to_keep": ids.new_tensor(kept)}
-            pieces.append(model(**step, past_key_values=cache, use_cache=use_cache).logits)
+            pieces.append(model(**step, **{cache_argument(model): cache}, use_cache=use_cache).logits)
             done = end
         logits = torch.cat(pieces, 1).float().cpu().numpy()
         return np.hstack([logits[np.arange(len(last)), last - wanted[0], None], logits[:, width - wanted[0] :]])

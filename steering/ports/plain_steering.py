@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from .. import reference
 from ..models.sites import LayerSites, Site, context_window, decoder, geometry, sites
@@ -23,10 +25,11 @@ class PlainSteering(Decoding):
         self.check_length(model, mask)
         layers = sites(model)
         with self.hooks(model) as hooks:
-            for choose, matrices in ((self.key_site, keys), (self.value_site, values)):
+            for channel, choose, matrices in (("key", self.key_site, keys), ("value", attrgetter("value"), values)):
                 for layer, matrix in matrices.items():
                     site, checked = choose(layers[layer]), self.checked_matrix(model, matrix).to(model.device)
-                    hooks.enter_context(site.module.register_forward_hook(partial(self._edit, site, mask, checked)))
+                    hook = partial(self._edit, site, channel, mask, checked)
+                    hooks.enter_context(site.module.register_forward_hook(hook))
             yield
 
     @contextmanager
@@ -40,29 +43,28 @@ class PlainSteering(Decoding):
 
     def hooks(self, model: Any) -> ExitStack:
         def remember(module: Any, arguments: Any, inputs: dict[str, Any]) -> None:
-            cache = inputs.get("past_key_values")
-            self.start, self.inputs = 0 if cache is None else cache.get_seq_length(), inputs
+            self.start = next((cache.get_seq_length() for cache in inputs.values() if isinstance(cache, Cache)), 0)
+            self.inputs = inputs
 
         hooks = ExitStack()
         hooks.enter_context(decoder(model).register_forward_pre_hook(remember, with_kwargs=True))
         return hooks
 
-    def _edit(self, site: Site, mask: Tensor, matrix: Tensor, module: Any, arguments: Any, output: Tensor) -> None:
+    def _edit(
+        self, site: Site, channel: str, mask: Tensor, matrix: Tensor, module: Any, _: Any, output: Tensor
+    ) -> None:
         x = site.view(output)
-        x.copy_(self.edit(x, self.marked(mask, *x.shape[:2]).to(x.device), matrix))
+        x.copy_(self.edit(x, self.marked(mask, *x.shape[:2]).to(x.device), matrix, channel))
 
     def key_site(self, layer: LayerSites) -> Site:
         return layer.key
-
-    def value_site(self, layer: LayerSites) -> Site:
-        return layer.value
 
     def marked(self, mask: Tensor, rows: int, length: int) -> Tensor:
         """The mask of the call under way, for every copy of a row. Generated tokens lie past the mask's end."""
         padded = torch.nn.functional.pad(mask, (0, self.start + length))
         return padded[:, self.start : self.start + length].repeat_interleave(rows // len(mask), 0)
 
-    def edit(self, x: Tensor, marked: Tensor, matrix: Tensor) -> Tensor:
+    def edit(self, x: Tensor, marked: Tensor, matrix: Tensor, channel: str) -> Tensor:
         return reference.edit(x, marked, matrix)
 
     def block(self, model: Any, layer: int) -> torch.nn.Module:

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import SteeringError
 from . import wire
-from .protocol import SIGNATURES, Port, PortError, PortLost, PortRaised
+from .protocol import SIGNATURES, Port, PortError, PortLost
 
 PROTOCOL = 1
 TIMEOUT = 20.0
@@ -76,13 +76,7 @@ class _Remote:
             if self.wasted[function] >= self.timeout:
                 self.given_up[function] = message
             raise type(error)(message) from None
-        if "error" in reply:
-            raise PortRaised(f"{function} raised {reply['error']}")
-        names = SIGNATURES[function].results(**arguments)
-        if not isinstance(results := reply.get("results"), dict) or not names.keys() <= results.keys():
-            raise PortError(f'the answer to {function} needs "results" with {" and ".join(names)}, or "error"')
-        first, *rest = (results[name] for name in names)
-        return (first, *rest) if rest else first
+        return wire.results_of(reply, function, arguments)
 
 
 class _Child:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .protocol import SIGNATURES, PortError, PortRaised
+
 
 def dumps(value: Any) -> str:
     """One line."""
@@ -35,6 +37,18 @@ def with_arrays(value: Any) -> Any:
         return np.array(value["data"], dtype=dtype).reshape(shape)
     except (TypeError, OverflowError) as error:
         raise ValueError(f"an array's data is not a list of numbers ({error})") from None
+
+
+def results_of(reply: Any, function: str, arguments: dict[str, Any]) -> Any:
+    """What a Python port would have returned, from `{"results": {...}}` or `{"error": "..."}`."""
+    fields = reply if isinstance(reply, dict) else {}
+    if fields.get("error") is not None:
+        raise PortRaised(f"{function} raised {fields['error']}")
+    names = SIGNATURES[function].results(**arguments)
+    if not isinstance(results := fields.get("results"), dict) or not names.keys() <= results.keys():
+        raise PortError(f'the answer to {function} needs "results" with {" and ".join(names)}, or "error"')
+    first, *rest = (results[name] for name in names)
+    return (first, *rest) if rest else first
 
 
 def _from_array(value: Any) -> dict[str, Any]:

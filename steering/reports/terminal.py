@@ -17,7 +17,9 @@ def printable(text: str) -> str:
 
 
 def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.0%}" if share < 10 else f"{share:.2g}×"
+    return (
+        "" if share is None else f"{share:.0%}" if share < 10 else f"{share:.0f}×" if share < 1e5 else f"{share:.0e}×"
+    )
 
 
 def failures(verdict: Verdict) -> Text:

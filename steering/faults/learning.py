@@ -1,0 +1,145 @@
+"""Faults in learning from texts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models.sites import LayerSites, Site, decoder, sites
+from ..ports.plain_reading import PlainCcsLearning, PlainPrismLearning, Span
+from .fault import Fault
+from .wiring import before_key_norm
+
+
+class PrismLearning(Fault, PlainPrismLearning):
+    spoils = ("prism_learn",)
+
+
+class OneTripletForEachPair(PrismLearning):
+    """only the first context of each pair used; each pair gives two triplets."""
+
+    def sides(self) -> list[tuple[int, int]]:
+        return super().sides()[:1]
+
+
+class OtherTemplate(PrismLearning):
+    """a space in place of the line break before `Context:`; use the three texts to the character."""
+
+    def texts(self, context: str, relevant: str, irrelevant: str) -> list[str]:
+        return [text.replace("\n", " ") for text in super().texts(context, relevant, irrelevant)]
+
+
+class NeutralWithoutLabel(PrismLearning):
+    """the neutral text is the bare context; start it with `Context: `."""
+
+    def texts(self, context: str, relevant: str, irrelevant: str) -> list[str]:
+        return [f" {context}", *super().texts(context, relevant, irrelevant)[1:]]
+
+
+class BosWhenLearning(PrismLearning):
+    """special tokens added to the learning texts; add none."""
+
+    def tokenize(self, tokenizer: Any, text: str) -> Any:
+        return tokenizer(text, return_offsets_mapping=True)
+
+
+class AnswerFoundInQuestion(PrismLearning):
+    """the answer looked for in the whole text, and found in the question; search the context only."""
+
+    def find(self, text: str, context: str, answer: str) -> int:
+        return text.lower().index(answer.lower())
+
+
+class LastOccurrenceOfAnswer(PrismLearning):
+    """the last occurrence of the answer used; use the first in the context."""
+
+    def find(self, text: str, context: str, answer: str) -> int:
+        return text.lower().rindex(answer.lower())
+
+
+class LastAnswerTokenOnly(PrismLearning):
+    """one row for each answer, from its last token; every token of the answer is a row."""
+
+    def answer_tokens(self, offsets: list[Span], start: int, end: int) -> list[int]:
+        return super().answer_tokens(offsets, start, end)[-1:]
+
+
+class OverlappingAnswerTokens(PrismLearning):
+    """under `released`, answer tokens chosen by overlap; take those wholly inside the answer."""
+
+    def answer_tokens(self, offsets: list[Span], start: int, end: int) -> list[int]:
+        return [index for index, (first, last) in enumerate(offsets) if first < end and start < last]
+
+
+class AnswerTokensAveraged(PrismLearning):
+    """an answer's tokens averaged into one row; every token is a row."""
+
+    def answer_rows(self, model: Any, tokenizer: Any, text: str, context: str, answer: str) -> Tensor:
+        return super().answer_rows(model, tokenizer, text, context, answer).mean(-2, keepdim=True)
+
+
+class LearnedBeforeKeyNorm(PrismLearning):
+    """keys learned before the key norm; read them after it."""
+
+    def key_site(self, layer: LayerSites) -> Site:
+        return before_key_norm(layer)
+
+
+class LearnedBeforeInputNorm(PrismLearning):
+    """keys and values projected from the block's input, without its norm; read them from the running model."""
+
+    def channels(self, model: Any, ids: list[int]) -> Tensor:
+        norms = [layer.block.input_layernorm for layer in sites(model)]
+        skips = [norm.register_forward_hook(lambda _, inputs, __: inputs[0]) for norm in norms]
+        try:
+            return super().channels(model, ids)
+        finally:
+            for skip in skips:
+                skip.remove()
+
+
+class ValuesLearnedFromKeys(PrismLearning):
+    """the value projectors are the keys'; learn each channel from its own rows."""
+
+    def channels(self, model: Any, ids: list[int]) -> Tensor:
+        return super().channels(model, ids)[[0, 0]]
+
+
+class CcsLearning(Fault, PlainCcsLearning):
+    spoils = ("ccs_learn",)
+
+
+class SinkPooled(CcsLearning):
+    """the first position, an attention sink, kept in a text's mean; leave it out."""
+
+    def pool(self, states: Tensor) -> Tensor:
+        return states.mean(0)
+
+
+class LastTokenPooled(CcsLearning):
+    """a text's last token in place of its mean; average over its tokens."""
+
+    def pool(self, states: Tensor) -> Tensor:
+        return states[-1]
+
+
+class PaddingPooled(CcsLearning):
+    """padding counted in a text's mean; average under the attention mask."""
+
+    def rows(self, tokenizer: Any, texts: list[str]) -> list[list[int]]:
+        rows = super().rows(tokenizer, texts)
+        return [row + [tokenizer.pad_token_id] * (max(map(len, rows)) - len(row)) for row in rows]
+
+
+class LearnedOneLayerEarly(CcsLearning):
+    """the block's input read, as from hidden_states[layer]; read its output."""
+
+    def block(self, model: Any, layer: int) -> torch.nn.Module:
+        return super().block(model, layer - 1) if layer else model.get_input_embeddings()
+
+
+class LearnedAfterFinalNorm(CcsLearning):
+    """the last block read after the final norm, as from hidden_states[-1]; hook the block itself."""
+
+    def block(self, model: Any, layer: int) -> torch.nn.Module:
+        return decoder(model).norm if layer == len(sites(model)) - 1 else super().block(model, layer)

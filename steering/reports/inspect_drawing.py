@@ -1,0 +1,64 @@
+"""What the pictures of an inspection share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+# A value for each layer and head. None is left blank.
+Grid = Mapping[tuple[int, int], float | None]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Without a figure, the caption says what the file lacks."""
+
+    title: str
+    caption: str
+    figure: Figure | None = None
+    # Users' names are set by the browser, which has every script and reads no TeX.
+    legend: dict[str, str] = field(default_factory=dict)
+
+
+def panels(rows: int = 1, columns: int = 1, size: tuple[float, float] = (7, 3.4)) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=size, layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def whole_numbers(axis: Any) -> None:
+    axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+
+
+def as_array(grid: Grid) -> tuple[list[int], np.ndarray]:
+    """The layers, rising, and the values `[L, H]` with NaN for None."""
+    layers, heads = (sorted(set(each)) for each in zip(*grid, strict=True))
+    return layers, np.array([[grid[layer, head] for head in heads] for layer in layers], dtype=float)
+
+
+def heat_maps(grids: Mapping[str, Grid], label: str, marked: Mapping[str, Grid] | None = None) -> Figure:
+    """One map for each channel, with layers across. The places of `marked` get a cross."""
+    heads = 1 + max(head for grid in grids.values() for _, head in grid)
+    figure, axes = panels(len(grids), size=(9, len(grids) * (1.2 + min(0.14 * heads, 2.5))))
+    for axis, (name, grid) in zip(axes, grids.items(), strict=True):
+        layers, values = as_array(grid)
+        colours = colormaps["viridis"].with_extremes(bad="#e6eaef")
+        image = axis.imshow(values.T, aspect="auto", cmap=colours, interpolation="nearest")
+        if not np.isnan(values).all():
+            low, high = np.nanmin(values), np.nanmax(values)
+            image.set_clim((low, high) if low < high else (min(low, 0), max(high, 1)))
+            bar = figure.colorbar(image, label=label, aspect=8, pad=0.015)
+            if label == "rank":
+                whole_numbers(bar.ax.yaxis)
+        for layer, head in (marked or {}).get(name, ()):
+            axis.plot(layers.index(layer), head, "X", color="red", markeredgecolor="white", markersize=9)
+        axis.set(title=name.capitalize(), xlabel="layer", ylabel="KV head")
+        whole_numbers(axis.xaxis)
+        whole_numbers(axis.yaxis)
+        names = dict(enumerate(map(str, layers)))
+        axis.xaxis.set_major_formatter(FuncFormatter(lambda place, _, names=names: names.get(place, "")))
+    return figure

@@ -1,0 +1,99 @@
+"""The page of an inspection, with the pictures of CCS and of a comparison."""
+
+from collections.abc import Iterator
+from itertools import cycle
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from tqdm import tqdm
+
+from ..artifacts.audit_ccs import Statistics
+from ..artifacts.comparison import Comparison, VectorComparison
+from .inspect import Inspection, degrees, describe
+from .inspect_drawing import Picture, heat_maps, panels, whole_numbers
+from .inspect_heads import head_pictures
+from .pages import TEMPLATES, figure_uri, render_page
+from .terminal import printable
+
+_CONTRASTS = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4)
+
+
+def inspection_page(inspection: Inspection, place: tuple[int, int] | None) -> str:
+    """`place` is the layer and head whose projector is drawn."""
+    first, comparison = inspection.audits[0], inspection.comparison
+    if comparison:
+        pictures = _vector_pictures(comparison.vector) if comparison.vector else _comparison_pictures(comparison)
+    else:
+        pictures = head_pictures(first, place) if first.subject.channels else _ccs_pictures(first.subject.statistics)
+    helpers = {"figure_uri": figure_uri, "describe": describe, "degrees": degrees}
+    return printable(render_page(TEMPLATES / "inspect.html", inspection=inspection, pictures=pictures, **helpers))
+
+
+def _ccs_pictures(statistics: Statistics) -> Iterator[Picture]:
+    titles = "The spectrum of the contrast A_t", "Energy kept as r grows"
+    if statistics.not_finite:
+        yield from (Picture(title, "The file holds NaN or infinity.") for title in titles)
+        return
+    recipe, values = statistics.ccs.recipe, statistics.cut.values.numpy()
+    unused = f" This file's vector is the baseline {recipe.method}, which does not use it." * (recipe.method != "ccs")
+    figure, (whole, leading) = panels(columns=2, size=(9, 3.4))
+    for axis, count, title in ((whole, len(values), "All"), (leading, 2 * recipe.k, "Around the cut")):
+        numbers = np.arange(1, len(values) + 1)[:count]
+        axis.scatter(numbers, values[:count], s=8, c=np.where(numbers <= recipe.k, "C0", "grey").tolist())
+        axis.axvline(recipe.k + 0.5, color="grey", linestyle="--", linewidth=1)
+        axis.set(title=title, xlabel="eigenvalue, from the largest")
+        whole_numbers(axis.xaxis)
+    if size := np.abs(values).max():
+        whole.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(size) - 2))
+    whole.set_ylabel("target less r × others")
+    kept = f"The first k = {recipe.k} are kept, and {(values[: recipe.k] > 0).sum()} of those are positive."
+    yield Picture(titles[0], f"At r = {recipe.r:g}. {kept}{unused}", figure)
+
+    contrasts = sorted({*_CONTRASTS, recipe.r})
+    shares = np.stack([statistics.energy_kept(r).numpy() for r in tqdm(contrasts, "Solving", delay=2, leave=False)])
+    figure, (axis,) = panels()
+    palette, legend = cycle(colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])), {}
+    for name, share in zip(statistics.ccs.classes, shares.T, strict=True):
+        is_target = name == recipe.target
+        legend[name + " (target)" * is_target] = colour = "#000000" if is_target else to_hex(next(palette))
+        axis.plot(contrasts, share, color=colour, marker="o", markersize=3, linewidth=2.5 if is_target else 1.2)
+    axis.axvline(recipe.r, color="grey", linestyle="--", linewidth=1)
+    axis.set(xlabel="r", ylabel="share of energy kept", ylim=(0, None))
+    caption = f"Each class's tr(WᵀS_cW)/tr(S_c) in the subspace of k = {recipe.k}. The dashed line is this file's r."
+    yield Picture(titles[1], caption + unused, figure, legend)
+
+
+def _vector_pictures(vector: VectorComparison) -> Iterator[Picture]:
+    if not (angles := vector.principal_angles):
+        yield Picture("Principal angles", "They need two finite subspaces, and a baseline has none.")
+        return
+    figure, (axis,) = panels()
+    axis.bar(range(1, len(angles) + 1), angles)
+    axis.set(xlabel="principal angle, from the smallest", ylabel="degrees", ylim=(0, max(1, 1.05 * max(angles))))
+    whole_numbers(axis.xaxis)
+    yield Picture("Principal angles", "Between the subspaces that the two files' statistics give.", figure)
+
+
+def _comparison_pictures(comparison: Comparison) -> Iterator[Picture]:
+    names = dict.fromkeys(head.channel for head in comparison.heads)
+    channels = {name: [head for head in comparison.heads if head.channel == name] for name in names}
+    angles = {name: {(h.layer, h.head): h.largest_angle for h in heads} for name, heads in channels.items()}
+    marked = {name: {(h.layer, h.head): None for h in heads if h.difference} for name, heads in channels.items()}
+    caption = "The largest in each head. Grey heads are gated in either file. A cross marks a head that differs."
+    yield Picture("Principal angles", caption, heat_maps(angles, "degrees", marked))
+
+    quantities = ["ranks", "weights"] if "key" in channels else ["ranks"]
+    figure, axes = panels(columns=len(quantities), size=(4.5 * len(quantities), 3.8))
+    for axis, quantity in zip(axes, quantities, strict=True):
+        for differs, style in ((False, {"s": 16}), (True, {"s": 50, "marker": "X", "color": "red"})):
+            heads = (head for head in comparison.heads if any(head.weights) and bool(head.difference) == differs)
+            points = np.reshape([getattr(head, quantity) for head in heads], (-1, 2))
+            axis.scatter(points[:, 0], points[:, 1], **style)
+        low, high = min(axis.get_xlim()[0], axis.get_ylim()[0]), max(axis.get_xlim()[1], axis.get_ylim()[1])
+        axis.plot([low, high], [low, high], color="grey", linewidth=1, zorder=0)
+        axis.set(title=quantity.capitalize(), xlabel="first file", ylabel="second file")
+    whole_numbers(axes[0].xaxis)
+    whole_numbers(axes[0].yaxis)
+    caption = "Each head that steers in either file. Equal ones lie on the line."
+    yield Picture(" and ".join(quantities).capitalize(), caption, figure)

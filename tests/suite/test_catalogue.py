@@ -1,0 +1,76 @@
+"""Does the suite catch each fault, name it, and leave right ports alone?"""
+
+import re
+from pathlib import Path
+
+import pytest
+import second_batch
+import valid_ports
+from catalogue_tools import all_checks, first_failure, names_given, table_row
+
+from steering.checks.claims import CLAIMS
+from steering.faults import as_port, base_of, catalogue
+from steering.ports import Port, load_port
+from steering.ports.protocol import PROFILES, SIGNATURES
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.parametrize("fault", catalogue(), ids=lambda fault: fault.__name__)
+def test_each_fault_is_caught_named_and_in_the_docs(fault):
+    port, about = as_port(fault), fault.describe()
+    check, case = first_failure(port, fault.spoils)
+    assert check, "no pinned case catches it"
+    assert names_given(port, check, case) == [about["name"]]
+    assert about["cause"] and about["mend"]
+    assert table_row(fault, check) in (DOCS / "faults.md").read_text()
+
+
+def test_fault_names_are_unique():
+    assert len({fault.__name__ for fault in catalogue()}) == len(catalogue()) >= 50
+
+
+@pytest.mark.parametrize("function", SIGNATURES)
+def test_the_ports_that_faults_vary_are_right(function):
+    assert first_failure(as_port(base_of(function)), [function]) == (None, None)
+
+
+@pytest.mark.parametrize("function", ["prism_fit", "prism_learn"])
+@pytest.mark.parametrize("profile", PROFILES)
+def test_the_other_profile_is_named(function, profile):
+    port = load_port(f"steering.ports.reference:{profile}")
+    assert first_failure(port, [function]) == (None, None)
+    port.profile = next(other for other in PROFILES if other != profile)
+    assert names_given(port, *first_failure(port, [function])) == ["other-profile"]
+
+
+@pytest.mark.parametrize("faulty", second_batch.FAULTY, ids=lambda faulty: faulty.__name__)
+def test_faults_written_without_sight_of_the_checks_are_caught_whatever_the_seed(faulty):
+    port = Port.of(faulty.__name__, faulty())
+    assert first_failure(port, port.functions)[0]
+
+
+def test_a_fault_outside_the_catalogue_gets_no_name():
+    port = Port.of("port", second_batch.ClassesSortedAsText())
+    assert names_given(port, *first_failure(port, ["ccs_fit"])) == []
+
+
+@pytest.mark.parametrize("valid", valid_ports.VALID, ids=lambda valid: f"{type(valid).__name__}-{valid.precision}")
+def test_valid_ports_raise_no_alarm_and_cover_every_check(valid):
+    for seed in (None, 1) if isinstance(valid, valid_ports.Jax) else (None, 1, 2):
+        for search in valid_ports.searches(valid, seed):
+            assert not search.first, f"{search.check.id}, {search.first.case}: {search.first.failure}"
+            assert search.decided or seed, f"{search.check.id} is not covered"
+
+
+@pytest.mark.parametrize("claim", CLAIMS)
+def test_every_check_of_a_claim_can_fail(claim):
+    for check in all_checks():
+        if check.group == claim and check.function:
+            ports = (as_port(fault) for fault in catalogue(check.function))
+            assert any(check.attempt(port, case).failure for port in ports for case in check.pinned), check.id
+
+
+def test_the_docs_list_every_check():
+    listed = set(re.findall(r"`(\w+\.\w+)`", (DOCS / "methods.md").read_text() + (DOCS / "ports.md").read_text()))
+    assert {check.id for check in all_checks()} <= listed
