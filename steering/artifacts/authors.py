@@ -16,7 +16,7 @@ from .storage import Stored
 MAX_BYTES = 1 << 30
 MAX_PICKLE_BYTES = 1 << 20
 
-_POSITIVE, _NEGATIVE = "pos_proj", "neg_proj"
+POSITIVE, NEGATIVE = "pos_proj", "neg_proj"
 
 
 def read_authors(path: Path, *, finite: bool) -> Prism | Seka:
@@ -39,21 +39,34 @@ def _prism(stored: Stored, prefixes: dict[str, str]) -> Prism:
     return Prism(layers=layers, key=channels["key"], value=channels.get("value"), delta_min=delta_min)
 
 
+def other_half(path: Path) -> Path | None:
+    """SEKA's `P⁺` and `P⁻` are two files, told apart by name alone."""
+    for own, other in ((NEGATIVE, POSITIVE), (POSITIVE, NEGATIVE)):
+        if own in path.name:
+            return path.with_name(path.name.replace(own, other))
+    return None
+
+
+def read_half(path: Path) -> Seka:
+    """One of SEKA's two files by itself, in the place of `P⁺`, for an audit."""
+    stored = _unpickle(path, finite=False)
+    return Seka(layers=stored.layers(), positive=stored.tensor("proj", "LHdd"))
+
+
 def _seka(stored: Stored, finite: bool) -> Seka:
-    """`P⁺` and `P⁻` are two files, told apart by name alone; either one brings the other."""
-    path, negative = stored.path, None
-    if _NEGATIVE in path.name:
-        partner = path.with_name(path.name.replace(_NEGATIVE, _POSITIVE))
+    """Either file brings the other."""
+    path, partner, negative = stored.path, other_half(stored.path), None
+    if partner and NEGATIVE in path.name:
         if not partner.exists():
             raise SteeringError(f"{path} holds SEKA's P⁻ alone; put {partner.name} beside it")
         stored, negative = _unpickle(partner, finite), stored
-    elif _POSITIVE in path.name and (partner := path.with_name(path.name.replace(_POSITIVE, _NEGATIVE))).exists():
+    elif partner and partner.exists():
         negative = _unpickle(partner, finite)
     layers, positive = stored.layers(), stored.tensor("proj", "LHdd")
     if negative is None:
         return Seka(layers=layers, positive=positive)
     if negative.layers() != layers or (projector := negative.tensor("proj", "LHdd")).shape != positive.shape:
-        raise SteeringError(f"{path} and {partner.name} differ in their layers or shapes; use two files of one run")
+        raise SteeringError(f"{stored.path} and {negative.path} differ in their layers or shapes; use files of one run")
     return Seka(layers=layers, positive=positive, negative=projector)
 
 

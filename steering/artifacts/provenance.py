@@ -23,6 +23,7 @@ class Provenance:
     geometry: Geometry
     data_hash: str
     rows: int  # Answer tokens or texts that were learned from.
+    architecture: str | None = None  # The `model_type` of transformers.
 
     @classmethod
     def of(cls, model: Any, data: Iterable[object], rows: int) -> Self:
@@ -31,7 +32,9 @@ class Provenance:
             digest.update(json.dumps(item, sort_keys=True).encode() + b"\n")
         dtype = str(decoder(model).dtype).removeprefix("torch.")
         config = model.config
-        return cls(config.name_or_path, revision(config), dtype, geometry(config), digest.hexdigest(), rows)
+        return cls(
+            config.name_or_path, revision(config), dtype, geometry(config), digest.hexdigest(), rows, config.model_type
+        )
 
     def check_fit(self, config: Any) -> None:
         if (shape := geometry(config)) != self.geometry:

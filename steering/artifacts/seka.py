@@ -13,7 +13,7 @@ from ..errors import SteeringError
 from ..models.contrasts import learn_contrasts
 from ..models.layers import Layers
 from ..models.pairs import Pairs, read_pairs
-from ..reference import seka_matrix, seka_projectors
+from ..reference import decompose, seka_matrix, seka_projectors
 from .highlighting import DELTA_MIN, GAMMA, Highlighting, check_thresholds, warn_if_gated
 from .provenance import Provenance
 from .storage import Stored, write
@@ -24,6 +24,9 @@ class Seka(Highlighting):
     positive: Tensor  # P⁺, [L, H, d, d]
     negative: Tensor | None = None  # P⁻, [L, H, d, d]
     discriminability: Tensor | None = None  # D, [L, H]
+    # U and σ of Ω⁺, then of Ω⁻. They tell a comparison how far rounding can move a projector.
+    basis: Tensor | None = None  # [2, L, H, d, d]
+    sigma: Tensor | None = None  # [2, L, H, d]
 
     @property
     def projectors(self) -> dict[str, Tensor]:
@@ -50,12 +53,15 @@ class Seka(Highlighting):
 
 
 def restore_seka(stored: Stored) -> Seka:
-    has_scores = "discriminability" in stored.entries
+    has_scores, has_spectra = "discriminability" in stored.entries, "basis" in stored.entries
+    stored.sizes["2"] = 2
     return Seka(
         layers=stored.layers(),
         positive=stored.tensor("positive", "LHdd"),
         negative=stored.tensor("negative", "LHdd") if "negative" in stored.entries else None,
         discriminability=stored.tensor("discriminability", "LH", torch.float64) if has_scores else None,
+        basis=stored.tensor("basis", "2LHdd") if has_spectra else None,
+        sigma=stored.tensor("sigma", "2LHd", torch.float64) if has_spectra else None,
         gamma=stored.field("gamma", int | float | None),
         delta_min=stored.field("delta_min", int | float | None),
         provenance=stored.provenance() if stored.field("provenance", dict | None) else None,
@@ -76,6 +82,7 @@ def learn_seka(
     records = read_pairs(pairs)
     keys, _ = learn_contrasts(model, tokenizer, records, sharded=sharded)
     positive, negative = seka_projectors(keys, gamma=gamma, delta_min=delta_min)
+    basis, sigma = decompose(torch.stack([keys.omega_positive, keys.omega_negative]))
     discriminability = keys.discriminability("released")
     provenance = Provenance.of(model, (record.fields for record in records), keys.rows)
     warn_if_gated({"key": (positive, discriminability)}, delta_min, provenance)
@@ -84,6 +91,8 @@ def learn_seka(
         positive=positive.float(),
         negative=negative.float(),
         discriminability=discriminability,
+        basis=basis.float(),
+        sigma=sigma,
         gamma=gamma,
         delta_min=delta_min,
         provenance=provenance,

@@ -116,6 +116,7 @@ class Stored:
             geometry=shape,
             data_hash=self.field("provenance.data_hash", str),
             rows=self.field("provenance.rows", int),
+            architecture=self.field("provenance.architecture", str | None),
         )
 
     def _bind(self, name: str, shape: tuple[int, ...], dimensions: str) -> None:

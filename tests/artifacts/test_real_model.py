@@ -79,6 +79,30 @@ def test_seka_gives_the_authors_ranks_and_projectors(ours, theirs, contrasts, re
         assert (error <= 5e-4 + rounding).all()
 
 
+@pytest.mark.parametrize(("kind", "heads"), [("diff", "90 shared"), ("kv_diff", "180"), ("pos", "180")])
+def test_inspect_finds_ours_equal_to_the_authors_file(kind, heads, ours, real_data, cli, tmp_path):
+    ours[kind].save(path := tmp_path / "ours.safetensors")
+    run = cli("inspect", path, real_data / f"authors/SmolLM2-135M-Instruct_{kind}_proj.pt", "--model", NAME)
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, f"EQUAL: all {heads} heads agree")
+
+
+def test_inspect_names_the_one_head_that_is_turned_by_a_degree(ours, real_data, cli, tmp_path):
+    """The head is the one whose spectrum has the narrowest gap at the cut, and so the loosest bound."""
+    entries = torch.load(real_data / "authors/SmolLM2-135M-Instruct_kv_diff_proj.pt", weights_only=True)
+    key = ours["kv_diff"].key
+    sigma, rank = key.spectrum.sigma, key.rank[..., None]
+    gaps = (sigma.gather(2, (rank - 1).clamp(min=0)) - sigma.gather(2, rank)) / sigma[..., :1]
+    layer, head = divmod(gaps.where(rank > 0, torch.inf).argmin().item(), 3)
+    plane = torch.outer(key.spectrum.basis[layer, head, :, 0], key.spectrum.basis[layer, head, :, -1])
+    turn = torch.linalg.matrix_exp((plane - plane.T) * torch.pi / 180)
+    entries["k_proj"][layer, head] = turn @ entries["k_proj"][layer, head] @ turn.T
+    torch.save(entries, tmp_path / "port.pt")
+    ours["kv_diff"].save(tmp_path / "ours.safetensors")
+    run = cli("inspect", tmp_path / "ours.safetensors", tmp_path / "port.pt")
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (1, "DIFFERENT: 1 of 180 heads")
+    assert run.stdout.splitlines()[-2].startswith(f"key layer {layer} head {head}: another subspace")
+
+
 @pytest.mark.parametrize(("source", "tolerance"), [("theirs", 2e-4), ("ours", 1e-3)])
 def test_log_probabilities_agree_with_the_authors_code(source, tolerance, request, smol, recorded, record_property):
     (model, tokenizer), cases, errors = smol, recorded["cases"], []

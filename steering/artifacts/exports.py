@@ -1,0 +1,110 @@
+"""Artifacts in other programs' formats. Each export returns what its user should be told."""
+
+import io
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from gguf import GGUFWriter
+from torch import Tensor
+
+from ..errors import SteeringError
+from ..files import replacing
+from .authors import NEGATIVE, POSITIVE, other_half
+from .ccs import Ccs
+from .prism import Channel, Prism
+from .seka import Seka
+
+# By the `model_type` of transformers, where llama.cpp has another name for it.
+_GGUF_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gpt_neox": "gptneox"}
+# The blocks of `base_model`, where they are not its `layers`.
+_BLOCKS = {"gpt2": "h", "gemma3": "language_model.layers"}
+
+
+def export_gguf(ccs: Ccs, path: Path, alpha: float) -> list[str]:
+    """llama.cpp adds `direction.N` to the output of block N, counted from zero."""
+    if ccs.layer == 0:
+        raise SteeringError(
+            "llama.cpp cannot steer block 0; learn the vector at a later layer, or use lm-eval's format"
+        )
+    architecture, vector = _architecture(ccs), _fixed_vector(ccs, alpha)
+    with replacing(path) as scratch:
+        writer = GGUFWriter(scratch, "controlvector")
+        writer.add_string("controlvector.model_hint", _GGUF_ARCHITECTURES.get(architecture, architecture))
+        writer.add_int32("controlvector.layer_count", 1)  # It counts the directions, not the model's blocks.
+        writer.add_description(_scaling(ccs, alpha))
+        writer.add_tensor(f"direction.{ccs.layer}", vector.numpy())
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+    return [f"Wrote {path}, for llama.cpp's --control-vector.", _scaling(ccs, alpha)]
+
+
+def export_lm_eval(ccs: Ccs, path: Path, alpha: float) -> list[str]:
+    if path.suffix not in (".pt", ".pth"):
+        raise SteeringError(f"lm-eval goes by the file's name, and would refuse {path.name}; end it in .pt")
+    _fixed_vector(ccs, alpha)  # lm-eval multiplies the two, and the product must be finite.
+    steer = {"steering_vector": _fixed_vector(ccs, 1), "steering_coefficient": alpha, "action": "add"}
+    hookpoint = f"{_BLOCKS.get(_architecture(ccs), 'layers')}.{ccs.layer}"
+    _save({path: {hookpoint: steer | {"bias": None, "head_index": None}}})
+    return [f"Wrote {path}, for the steer_path of lm-eval's `steered` model.", _scaling(ccs, alpha)]
+
+
+def _architecture(ccs: Ccs) -> str:
+    if not ccs.provenance.architecture:
+        raise SteeringError("the artifact does not record its model's architecture; learn it again")
+    return ccs.provenance.architecture
+
+
+def _fixed_vector(ccs: Ccs, alpha: float) -> Tensor:
+    if not (ccs.vector.any() and ccs.mean_norm > 0):
+        raise SteeringError("the vector or its mean norm is zero, so it would steer nothing; learn it again")
+    vector = (alpha * ccs.mean_norm * ccs.vector / ccs.vector.norm()).float()
+    if not (vector.isfinite().all() and vector.any()):
+        raise SteeringError(f"alpha is {alpha}, which leaves no vector in float32; give a number such as 0.2")
+    return vector
+
+
+def _scaling(ccs: Ccs, alpha: float) -> str:
+    return (
+        f"This format adds a fixed vector, where CCS scales by each token's own norm. The vector at block {ccs.layer} "
+        f"has length {abs(alpha) * ccs.mean_norm:.4g}: alpha {alpha:g} times the mean norm in learning, "
+        f"{ccs.mean_norm:.4g}. Tokens with a far larger norm, such as the first, are steered less, so check the effect."
+    )
+
+
+def export_prism(prism: Prism, path: Path, keys_only: bool) -> list[str]:
+    both = prism.value is not None and not keys_only
+    entries: dict[str, Any] = {"layers": list(prism.layers), "min_diff": float(prism.delta_min or 0)}
+    for name, channel in prism.channels.items() if both else [("key", prism.key)]:
+        prefix, scores = f"{name[0]}_" * both, channel.discriminability.float()
+        # The format has no weights: its readers derive them from D. Any other weight must move into the matrix.
+        derived = Channel.released(channel.projector, scores.double(), entries["min_diff"]).weight
+        scale = torch.where(torch.isclose(channel.weight, derived, atol=0), 1, channel.weight / derived)
+        entries |= {f"{prefix}proj": channel.projector * scale[..., None, None], f"{prefix}norm_diffs": scores}
+    _save({path: entries})
+    layout = "keys and values, as in *_kv_diff_proj.pt" if both else "keys only, as in *_diff_proj.pt"
+    return [f"Wrote {path}: {layout}.", "The format keeps no spectra and does not name its model."]
+
+
+def export_seka(seka: Seka, path: Path) -> list[str]:
+    partner = other_half(path)
+    if partner is None or NEGATIVE in path.name:
+        raise SteeringError(f"SEKA's two files are told apart by name; end the name in _{POSITIVE}.pt")
+    if seka.negative is None and partner.exists():
+        raise SteeringError(f"the artifact has no P⁻, and {partner} would be read as it; choose another name")
+    files = dict(zip((path, partner), seka.projectors.values(), strict=False))
+    _save({name: {"layers": list(seka.layers), "proj": projector} for name, projector in files.items()})
+    return [f"Wrote {' and '.join(map(str, files))}."]
+
+
+def _save(files: dict[Path, dict[str, Any]]) -> None:
+    """No file takes its place before all are written."""
+    with ExitStack() as stack:
+        for path, entries in files.items():
+            torch.save(entries, content := io.BytesIO())  # torch would report a full disk as a RuntimeError.
+            stack.enter_context(replacing(path)).write_bytes(content.getbuffer())

@@ -1,0 +1,56 @@
+"""`steering inspect`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import SteeringError
+from ..files import write_json, write_text
+from .export import refuse_to_overwrite
+from .verdicts import HtmlPath, JsonPath
+
+
+def inspect(
+    file: Annotated[Path, typer.Argument(help="Ours, or one of the authors' .pt files.", show_default=False)],
+    other: Annotated[Path | None, typer.Argument(help="A second artifact, to compare with the first.")] = None,
+    model: Annotated[str | None, typer.Option(help="A Hub id or a model folder that the files must fit.")] = None,
+    html: HtmlPath = None,
+    json: JsonPath = None,
+    head: Annotated[
+        str | None, typer.Option(help="LAYER,HEAD: the projector that the page draws. Default: a telling one.")
+    ] = None,
+) -> None:
+    """Audit an artifact, or compare two.
+
+    Exit status: 0 sound and equal, 1 a failed audit or a difference, 2 unreadable or not comparable.
+    """
+    from rich.console import Console
+
+    from ..artifacts.audit import audit
+    from ..artifacts.audit_subject import Subject
+    from ..artifacts.comparison import compare
+    from ..models.loading import load_config
+    from ..models.sites import geometry
+    from ..reports.inspect import Inspection
+
+    paths = [file, other] if other else [file]
+    refuse_to_overwrite(paths, [path for path in (html, json) if path])
+    subjects, place = [Subject.read(path) for path in paths], None
+    if head is not None:
+        numbers = re.fullmatch(r"\s*(-?\d{1,9})\s*,\s*(\d{1,9})\s*", head)
+        place = (int(numbers[1]), int(numbers[2])) if numbers else None
+        if other or not html or not any(place in heads for heads in subjects[0].channels.values()):
+            raise SteeringError(f"cannot draw the head {head!r}; give one file, --html, and its LAYER,HEAD, as in 20,1")
+    config = None if model is None else load_config(model)
+    comparison = compare(subjects[0], subjects[1], geometry(config).layers if config else None) if other else None
+    inspection = Inspection([audit(subject, config) for subject in subjects], comparison)
+    Console(soft_wrap=True).print(inspection.text())
+    if json:
+        write_json(json, inspection.document())
+    if html:
+        from ..reports.inspect_page import inspection_page
+
+        write_text(html, inspection_page(inspection, place))
+    raise typer.Exit(0 if inspection.passed else 1)

@@ -1,0 +1,103 @@
+from dataclasses import replace
+
+import gguf
+import pytest
+import torch
+from lm_eval.models.hf_steered import SteeredModel
+
+import steering
+from steering.models.sites import sites
+from steering.models.tiny import FAMILIES, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
+
+TEXTS = {"cat": ["the cat sat on a mat", "a cat and the dog"], "Ann": ["Ann lives in Oslo", "Ann has moved to Paris"]}
+
+
+@pytest.fixture
+def export(cli, saved):
+    return lambda artifact, format, out, *more: cli("export", saved(artifact), "--format", format, "--out", out, *more)
+
+
+def fixed(ccs, alpha):
+    return (alpha * ccs.mean_norm * ccs.vector / ccs.vector.norm()).float()
+
+
+@pytest.mark.parametrize("layer", [1, 3])
+def test_gguf_reads_back(layer, fresh, export, tmp_path):
+    ccs = fresh("ccs").refit(layer=layer)
+    run = export(ccs, "gguf", tmp_path / "v.gguf", "--alpha", -0.5)
+    assert run.returncode == 0 and "fixed vector" in run.stdout and f"{ccs.mean_norm:.4g}" in run.stdout
+    reader = gguf.GGUFReader(tmp_path / "v.gguf")
+    names = "general.architecture", "controlvector.model_hint", "controlvector.layer_count"
+    assert [reader.fields[name].contents() for name in names] == ["controlvector", "llama", 1]
+    (tensor,) = reader.tensors
+    assert (tensor.name, tensor.tensor_type) == (f"direction.{layer}", gguf.GGMLQuantizationType.F32)
+    torch.testing.assert_close(torch.tensor(tensor.data), fixed(ccs, -0.5))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_lm_evals_stock_model_adds_the_vector_to_the_right_block(family, export, tmp_path):
+    model, tokenizer = tiny_model(family), tiny_tokenizer()
+    ccs = steering.learn_ccs(model, tokenizer, TEXTS, target="cat", layer=1, method="unprojected")
+    assert export(ccs, "lm-eval", tmp_path / "v.pt").returncode == 0
+    ids = torch.tensor([tokenizer.encode("She was at the museum")])
+    stock = SteeredModel(model, str(tmp_path / "v.pt"), device="cpu", tokenizer=tokenizer, backend="causal")
+    with torch.no_grad():
+        actual, plain = stock._model_call(ids), model(ids).logits
+        with ccs.apply(model, alpha=0.2):
+            scaled = model(ids).logits
+        with sites(model)[1].block.register_forward_hook(lambda _, __, output: output + fixed(ccs, 0.2)):
+            torch.testing.assert_close(actual, model(ids).logits)
+    assert (actual - scaled).norm() < 0.5 * (plain - scaled).norm()
+
+    assert export(ccs, "gguf", tmp_path / "v.gguf").returncode == 0
+    hint = gguf.GGUFReader(tmp_path / "v.gguf").fields["controlvector.model_hint"].contents()
+    assert hint in gguf.MODEL_ARCH_NAMES.values()
+
+
+@pytest.mark.parametrize(
+    ("flags", "tensors"),
+    [([], {"k_proj", "v_proj", "k_norm_diffs", "v_norm_diffs"}), (["--keys-only"], {"proj", "norm_diffs"})],
+)
+def test_prism_in_the_authors_format_steers_alike(flags, tensors, fresh, export, inspect, tmp_path):
+    (prism := fresh("prism")).key.weight[1, 0] = 3
+    assert export(prism, "authors", path := tmp_path / "out.pt", *flags).returncode == 0
+    assert torch.load(path, weights_only=True).keys() == tensors | {"layers", "min_diff"}
+    assert inspect(prism, path).differing == {}
+    assert steering.load(path).key.projector[2:].equal(prism.key.projector[2:])
+
+
+def test_seka_becomes_two_files(fresh, export, tmp_path):
+    seka = fresh("seka")
+    assert export(seka, "authors", tmp_path / "m_pos_proj.pt").returncode == 0
+    torch.testing.assert_close(steering.load(tmp_path / "m_neg_proj.pt").projectors, seka.projectors, rtol=0, atol=0)
+    assert "would be read as it" in export(replace(seka, negative=None), "authors", tmp_path / "m_pos_proj.pt").stderr
+
+
+def test_what_a_format_cannot_hold_is_refused(fresh, export, tmp_path):
+    ccs, prism, out = fresh("ccs"), fresh("prism"), tmp_path / "out" / "v.pt"
+    for arguments, message in (
+        ((ccs.refit(layer=0), "gguf", out), "block 0"),
+        ((ccs, "gguf", out, "--alpha", "nan"), "alpha is nan"),
+        ((ccs, "lm-eval", out, "--alpha", "1e60"), "alpha is 1e+60"),
+        ((ccs, "lm-eval", out.with_suffix(".bin")), "end it in .pt"),
+        ((replace(ccs, vector=0 * ccs.vector), "gguf", out), "zero"),
+        ((ccs, "authors", out), "use --format gguf or lm-eval"),
+        ((prism, "gguf", out), "use --format authors"),
+        ((prism, "authors", out, "--alpha", "1"), "--alpha is not for"),
+        ((fresh("seka"), "authors", out), "_pos_proj.pt"),
+        ((out, "authors", out), "would be overwritten"),
+    ):
+        run = export(*arguments)
+        assert run.returncode == 2 and message in run.stderr and not out.parent.exists()
+
+
+def test_a_full_disk_leaves_the_earlier_file(fresh, export, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    (out := tmp_path / "v.gguf").write_text("earlier")
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensors_to_file", fail)
+    assert "No space left" in export(fresh("ccs"), "gguf", out).stderr
+    assert out.read_text() == "earlier" and not list(tmp_path.glob(".*"))
