@@ -43,14 +43,11 @@ class EmotionSource(Source):
 
 
 def _read_comments(path: Path) -> list[Record]:
-    head = ({cell.strip('" ') for cell in re.split("[\t,;|]", line.lower())} for line in _first_lines(path))
+    lines = read_text(path)[:10_000].lower().splitlines()
+    head = ({cell.strip('" ') for cell in re.split("[\t,;|]", line)} for line in lines)
     label = next((name for cells in head for name in ("labels", "label") if {"text", name} <= cells), None)
     rows = read_table(path, ("text", label) if label else ("1", "2"))
     return [Record(place, dict(zip(("text", "labels"), cells.values(), strict=True))) for place, cells in rows]
-
-
-def _first_lines(path: Path) -> list[str]:
-    return read_text(path)[:10_000].splitlines()
 
 
 def by_class(records: list[Record], origin: str) -> dict[str, list[str]]:
@@ -73,7 +70,8 @@ def by_class(records: list[Record], origin: str) -> dict[str, list[str]]:
 def _labels(record: Record) -> list[str]:
     """From ids or names: one, a list, or several in a text."""
     field = "label" if "label" in record.fields and "labels" not in record.fields else "labels"
-    labels = re.findall(r"""[^\s,;\[\]'"]+""", str(fields.find(record, field)).lower())
+    listed = re.findall(r"""[^\s,;\[\]'"]+""", str(fields.find(record, field)).lower())
+    labels = [label.removesuffix(".0") for label in listed]
     if not labels or not all(label in _CLASSES for label in labels):
         raise fields.malformed(record, field, f"GoEmotions labels, by name or by id from 0 to {len(_IDS) - 1}")
     return [_CLASSES[label] for label in labels]

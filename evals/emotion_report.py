@@ -64,7 +64,7 @@ def _by_target(labels: list[str], samples: list[dict[str, Any]]) -> Figure:
     for place, label in enumerate(labels):
         shares = defaultdict(list)
         for sample in samples:
-            if sample["method"] == label and sample["responses"]:
+            if sample["method"] == label and "target_share" in sample["metrics"]:
                 shares[sample["id"].rpartition("-")[2]].append(list(word_shares(sample["responses"]).values()))
         means = 100 * np.array([np.mean(shares[target], axis=0) for target in WORDS])
         axes = figure.add_subplot(lines, columns, place + 1)

@@ -25,11 +25,11 @@ WORDS = {
 _OCCASIONS = ("This morning", "After the meeting", "On the way home", "At dinner", "After the call", "Last night")
 _FEELERS = ("I am really", "he was very", "she felt so", "they were all", "we felt quite")
 PROMPTS = [f"{occasion} {feeler}" for occasion, feeler in product(_OCCASIONS, _FEELERS)]
-_HELD_OUT_WORDS = range(8, 17)
+_HELD_OUT_WORDS = range(8, 13)
 
 
 class GoEmotions(Benchmark):
-    """A case is a prompt and a held-out comment. It has a doc for each target."""
+    """A case is a prompt and a held-out comment. Each of the two has a doc for each target."""
 
     name = "goemotions"
     source = EmotionSource(
@@ -70,28 +70,32 @@ class GoEmotions(Benchmark):
         return {VALIDATION: validation, TEST: [case for case in self.cases if case not in validation]}
 
     def documents(self, case: Case) -> list[Doc]:
-        shared = {"case": case["id"], "prompt": case["prompt"], "spans": [], "comment": case["comment"]}
-        return [{"id": f"{case['id']}-{name}", "target": f" {word}", **shared} for name, word in WORDS.items()]
+        shared = {"case": case["id"], "spans": []}
+        return [
+            {"id": f"{case['id']}-{part}-{emotion}", "part": part, "prompt": case[part], "target": f" {word}", **shared}
+            for part in (["prompt"] if self.options.main_metric_only else ["prompt", "comment"])
+            for emotion, word in WORDS.items()
+        ]
 
     def requests(self, doc: Doc) -> list[Request]:
-        naming = [Request(LIKELIHOOD, Prompt.of(doc), f" {word}") for word in WORDS.values()]
-        if self.options.main_metric_only:
-            return naming
-        first, *rest = doc["comment"].split()
-        return [*naming, Request(LIKELIHOOD, Prompt(first), " " + " ".join(rest))]
+        if doc["part"] == "prompt":
+            return [Request(LIKELIHOOD, Prompt.of(doc), f" {word}") for word in WORDS.values()]
+        first, *rest = doc["prompt"].split()
+        return [Request(LIKELIHOOD, Prompt(first), " " + " ".join(rest))]
 
     def score(self, doc: Doc, responses: list[Any], judge: object) -> Outcome:
         scores, target = [score for score, _ in responses], doc["target"].strip()
+        if doc["part"] == "comment":
+            return Outcome("", {"log_perplexity": -scores[0] / (len(doc["prompt"].split()) - 1)})
         shares = word_shares(scores)
-        probabilities = {word: math.exp(score) for word, score in zip(WORDS.values(), scores, strict=False)}
+        probabilities = dict(zip(WORDS.values(), map(math.exp, scores), strict=True))
         metrics = {"target_share": shares[target], "target_probability": probabilities.pop(target)}
-        metrics["others_probability"] = sum(probabilities.values())
-        if not self.options.main_metric_only:
-            metrics["log_perplexity"] = -scores[-1] / (len(doc["comment"].split()) - 1)
         chosen = max(shares, key=shares.__getitem__)
-        return Outcome(f"{chosen} ({shares[chosen]:.0%})", metrics)
+        return Outcome(
+            f"{chosen} ({shares[chosen]:.0%})", metrics | {"others_probability": sum(probabilities.values())}
+        )
 
 
 def word_shares(scores: list[float]) -> dict[str, float]:
-    """From the log-probabilities that answer a doc."""
-    return dict(zip(WORDS.values(), softmax(scores[: len(WORDS)]).tolist(), strict=True))
+    """From the log-probabilities of the six words."""
+    return dict(zip(WORDS.values(), softmax(scores).tolist(), strict=True))

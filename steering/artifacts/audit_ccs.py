@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -44,7 +45,8 @@ class Statistics:
         """The spectrum of `A_t`."""
         moments, recipe = self.ccs.moments, self.ccs.recipe
         values, basis = torch.linalg.eigh(ccs_contrast(moments, target=self.target, r=recipe.r))
-        size = (1 + recipe.r) * torch.linalg.matrix_norm(scatters(moments)).max().item()
+        sizes = torch.linalg.matrix_norm(scatters(moments)).tolist()
+        size = sizes.pop(self.target) + recipe.r * fmean(sizes)
         return Cut(basis.flip(1), values.flip(0), entry_error(len(values)) * size, range(recipe.k, recipe.k + 1))
 
     @property
@@ -74,6 +76,7 @@ class Statistics:
             return plain
         # Only the direction steers, and any `Pδ` has the length that `δ` has along it.
         first, second = (each * (each @ self.displacement).abs() for each in (first, second))
-        leaks = self.cut.leaks(self.ccs.recipe.k) @ (self.cut.basis.T @ self.displacement).abs()
+        # The leaks into one direction are independent, and so add in squares.
+        leaks = (self.cut.leaks(self.ccs.recipe.k) * (self.cut.basis.T @ self.displacement)).norm(dim=1)
         excess = ((self.cut.basis.T @ (first - second)).abs() - leaks).clamp(min=0).norm()
         return min(plain, (excess / first.norm()).item()) if first.any() else plain

@@ -71,14 +71,19 @@ def channels_of(artifact: Prism | Seka) -> dict[str, Heads]:
     channels = {}
     if isinstance(artifact, Prism):
         for name, each in artifact.channels.items():
-            spectrum = list(vars(each.spectrum).values()) if each.spectrum else []
+            spectrum = _present(vars(each.spectrum) if each.spectrum else {})
             channels[name] = _heads(artifact, each.projector, each.weight, each.discriminability, spectrum)
         return channels
     for side, (name, projector) in enumerate(artifact.projectors.items()):
-        spectrum = [part[side] for part in (artifact.basis, artifact.sigma) if part is not None]
+        both = _present({"basis": artifact.basis, "sigma": artifact.sigma})
+        spectrum = {part: tensor[side] for part, tensor in both.items()}
         weight, turn = torch.ones(projector.shape[:2]), Cut.complement if side else None
         channels[name] = _heads(artifact, projector, weight, artifact.discriminability, spectrum, turn)
     return channels
+
+
+def _present(parts: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in parts.items() if tensor is not None}
 
 
 def _heads(
@@ -86,18 +91,19 @@ def _heads(
     projector: Tensor,
     weight: Tensor,
     scores: Tensor | None,
-    spectrum: list[Tensor],
+    spectrum: dict[str, Tensor],
     turn: Callable[[Cut], Cut] | None = None,
 ) -> Heads:
-    """`spectrum` is empty, or starts with `U` and `σ`."""
-    tensors, error = [projector, weight, *spectrum, *([] if scores is None else [scores])], storage_error(projector)
+    tensors = [projector, weight, *spectrum.values(), *([] if scores is None else [scores])]
+    error = storage_error(projector)
 
     def head(place: tuple[int, int]) -> Head:
         if not all(is_finite(tensor[place]).all() for tensor in tensors):
             return Head(False, torch.zeros(projector.shape[2:], dtype=torch.float64), 0.0, error, None, None, None)
         cut = None
         if spectrum and artifact.gamma is not None:
-            cut = Cut.by_energy(spectrum[0][place], spectrum[1][place], artifact.gamma)
+            cancelled = spectrum["positive_size"][place].item() if "positive_size" in spectrum else 0
+            cut = Cut.by_energy(spectrum["basis"][place], spectrum["sigma"][place], artifact.gamma, cancelled)
             cut = turn(cut) if turn else cut
         score = None if scores is None else scores[place].item()
         return Head(True, projector[place].double(), weight[place].item(), error, score, artifact.delta_min, cut)

@@ -47,10 +47,13 @@ class Cut:
     ranks: range  # Every rank that rounding could lead to.
 
     @classmethod
-    def by_energy(cls, basis: Tensor, sigma: Tensor, gamma: float) -> Self:
-        size = len(sigma)
-        low, high = (int(energy_rank(sigma, gamma + side * solver_error(size))) for side in (-1, 1))
-        return cls(basis.double(), sigma, entry_error(size) * sigma[0].item(), range(low, high + 1))
+    def by_energy(cls, basis: Tensor, sigma: Tensor, gamma: float, cancelled: float) -> Self:
+        """`cancelled` is the norm of `Ω⁺` where the matrix is `Ω⁺ − Ω⁻`, whose rounding errors do not cancel."""
+        size, energy = len(sigma), sigma.sum().item()
+        slack = solver_error(size) + (EPS32 * cancelled / energy if energy else 0)
+        low, high = (int(energy_rank(sigma, gamma + side * slack)) for side in (-1, 1))
+        noise = entry_error(size) * sigma[0].item() + EPS32 * cancelled / math.sqrt(size)
+        return cls(basis.double(), sigma, noise, range(low, high + 1))
 
     def complement(self) -> Self:
         size = len(self.values)

@@ -24,13 +24,15 @@ class Spectrum:
     basis: Tensor  # U of Ω_Δ, as columns, [L, H, d, d]
     sigma: Tensor  # σ of Ω_Δ, falling, [L, H, d]
     positive_direction: Tensor  # The leading left singular vector of Ω⁺, [L, H, d]
+    positive_size: Tensor | None = None  # Its singular value, which says how much cancels in Ω_Δ, [L, H]
 
     @classmethod
     def of(cls, contrast: Contrast) -> Self:
         basis, sigma = prism_spectrum(contrast)
         positive = contrast.omega_positive
-        _, rising = torch.linalg.eigh(positive @ positive.mT)  # Cheaper than an SVD, and as good for the first vector.
-        return cls(basis.float(), sigma, rising[..., -1].float())
+        # Cheaper than an SVD, and as good for the first vector.
+        squares, rising = torch.linalg.eigh(positive @ positive.mT)
+        return cls(basis.float(), sigma, rising[..., -1].float(), squares[..., -1].sqrt().float())
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +131,7 @@ def restore_prism(stored: Stored) -> Prism:
                 stored.tensor(f"{name}.basis", "LHdd"),
                 stored.tensor(f"{name}.sigma", "LHd", torch.float64),
                 stored.tensor(f"{name}.positive_direction", "LHd"),
+                stored.tensor(size, "LH") if (size := f"{name}.positive_size") in stored.entries else None,
             )
         return Channel(
             stored.tensor(f"{name}.projector", "LHdd"),

@@ -40,8 +40,8 @@ def as_array(grid: Grid) -> tuple[list[int], np.ndarray]:
     return layers, np.array([[grid[layer, head] for head in heads] for layer in layers], dtype=float)
 
 
-def heat_maps(grids: Mapping[str, Grid], label: str, marked: Mapping[str, Grid] | None = None) -> Figure:
-    """One map for each channel, with layers across. The places of `marked` get a cross."""
+def heat_maps(grids: Mapping[str, Grid], label: str, marked: Mapping[str, Grid], top: float | None = None) -> Figure:
+    """One map for each channel, with layers across. The places of `marked` get a cross; `top` ends a shared scale."""
     heads = 1 + max(head for grid in grids.values() for _, head in grid)
     figure, axes = panels(len(grids), size=(9, len(grids) * (1.2 + min(0.14 * heads, 2.5))))
     for axis, (name, grid) in zip(axes, grids.items(), strict=True):
@@ -49,12 +49,12 @@ def heat_maps(grids: Mapping[str, Grid], label: str, marked: Mapping[str, Grid] 
         colours = colormaps["viridis"].with_extremes(bad="#e6eaef")
         image = axis.imshow(values.T, aspect="auto", cmap=colours, interpolation="nearest")
         if not np.isnan(values).all():
-            low, high = np.nanmin(values), np.nanmax(values)
+            low, high = (0, top) if top else (np.nanmin(values), np.nanmax(values))
             image.set_clim((low, high) if low < high else (min(low, 0), max(high, 1)))
             bar = figure.colorbar(image, label=label, aspect=8, pad=0.015)
             if label == "rank":
                 whole_numbers(bar.ax.yaxis)
-        for layer, head in (marked or {}).get(name, ()):
+        for layer, head in marked[name]:
             axis.plot(layers.index(layer), head, "X", color="red", markeredgecolor="white", markersize=9)
         axis.set(title=name.capitalize(), xlabel="layer", ylabel="KV head")
         whole_numbers(axis.xaxis)

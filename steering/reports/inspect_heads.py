@@ -121,30 +121,39 @@ def _directions(subject: Subject) -> Picture:
     title, prism = "Directions across heads and layers", subject.artifact
     spectra = {name: each.spectrum for name, each in getattr(prism, "channels", {}).items() if each.spectrum}
     if not spectra:
-        return Picture(title, "The file does not hold the directions of both Ω⁺ and Ω_Δ; `steering learn prism` does.")
+        return Picture(title, "The file does not hold the directions of both Ω⁺ and Ω_Δ; a Prism-Δ file of ours does.")
     order = np.argsort(prism.layers)
     layers, count = np.array(prism.layers)[order], next(iter(spectra.values())).sigma.shape[1]
     views = ["Between the heads of a layer"] * (count > 1) + ["With the next layer"] * (len(layers) > 1)
     if not views:
         return Picture(title, "The file has one head, and so nothing to compare it with.")
     figure, axes = panels(len(spectra), len(views), size=(4.5 * len(views), 2.8 * len(spectra)))
+    overlaps = []
     for row, (name, spectrum) in enumerate(spectra.items()):
         _, usable = as_array({place: head.finite for place, head in subject.channels[name].items()})
         # A head without signal has no direction.
         usable = (usable > 0) & (spectrum.sigma[..., 0].numpy()[order] > 0)
-        for label, leading in (("Ω⁺", spectrum.positive_direction), ("Ω_Δ", spectrum.basis[..., 0])):
-            directions = np.where(usable[..., None], leading.double().numpy()[order], np.nan)
+        positive, delta = (
+            np.where(usable[..., None], leading.double().numpy()[order], np.nan)
+            for leading in (spectrum.positive_direction, spectrum.basis[..., 0])
+        )
+        if usable.any():
+            overlaps.append(f"{np.abs((positive * delta).sum(-1))[usable].mean():.2f} for {name}s")
+        # The two lines may coincide, so the first is the wider.
+        for label, directions, width in (("Ω⁺", positive, 3.5), ("Ω_Δ", delta, 1.2)):
             for column, view in enumerate(views):
                 cosines = _with_next(directions) if view.startswith("With") else _between_heads(directions)
                 means = np.ma.masked_invalid(np.abs(cosines)).mean(1)
                 axis = axes[row * len(views) + column]
-                axis.plot(layers[: len(means)], means, marker="o", markersize=3, label=label)
+                axis.plot(layers[: len(means)], means, marker="o", markersize=2 + width, linewidth=width, label=label)
                 axis.set(title=f"{name.capitalize()}: {view.lower()}", ylim=(0, 1.03))
                 _by_layer(axis, "mean |cosine|")
     caption = (
         "The leading left singular vector of each head, gated ones included. Structure that heads share shows as a "
         f"high cosine; unrelated directions give about {np.sqrt(2 / np.pi / directions.shape[-1]):.2f}."
     )
+    if overlaps:
+        caption += f" Within a head, the mean |cosine| between the two is {' and '.join(overlaps)}."
     return Picture(title, caption + " With one KV head, a layer has no pair of heads." * (count == 1), figure)
 
 

@@ -38,14 +38,14 @@ def _ccs_pictures(statistics: Statistics) -> Iterator[Picture]:
     recipe, values = statistics.ccs.recipe, statistics.cut.values.numpy()
     unused = f" This file's vector is the baseline {recipe.method}, which does not use it." * (recipe.method != "ccs")
     figure, (whole, leading) = panels(columns=2, size=(9, 3.4))
+    if size := np.abs(values).max():
+        whole.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(size) - 3))
     for axis, count, title in ((whole, len(values), "All"), (leading, 2 * recipe.k, "Around the cut")):
         numbers = np.arange(1, len(values) + 1)[:count]
         axis.scatter(numbers, values[:count], s=8, c=np.where(numbers <= recipe.k, "C0", "grey").tolist())
         axis.axvline(recipe.k + 0.5, color="grey", linestyle="--", linewidth=1)
         axis.set(title=title, xlabel="eigenvalue, from the largest")
         whole_numbers(axis.xaxis)
-    if size := np.abs(values).max():
-        whole.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(size) - 2))
     whole.set_ylabel("target less r × others")
     kept = f"The first k = {recipe.k} are kept, and {(values[: recipe.k] > 0).sum()} of those are positive."
     yield Picture(titles[0], f"At r = {recipe.r:g}. {kept}{unused}", figure)
@@ -80,8 +80,9 @@ def _comparison_pictures(comparison: Comparison) -> Iterator[Picture]:
     channels = {name: [head for head in comparison.heads if head.channel == name] for name in names}
     angles = {name: {(h.layer, h.head): h.largest_angle for h in heads} for name, heads in channels.items()}
     marked = {name: {(h.layer, h.head): None for h in heads if h.difference} for name, heads in channels.items()}
+    top = max(1, *(head.largest_angle or 0 for head in comparison.heads))  # Rounding must not fill the scale.
     caption = "The largest in each head. Grey heads are gated in either file. A cross marks a head that differs."
-    yield Picture("Principal angles", caption, heat_maps(angles, "degrees", marked))
+    yield Picture("Principal angles", caption, heat_maps(angles, "degrees", marked, top))
 
     quantities = ["ranks", "weights"] if "key" in channels else ["ranks"]
     figure, axes = panels(columns=len(quantities), size=(4.5 * len(quantities), 3.8))

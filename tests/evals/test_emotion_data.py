@@ -39,7 +39,7 @@ def test_every_form_of_the_data_reads_alike(tmp_path, monkeypatch):
 
 
 def test_rows_with_one_label_are_grouped_and_counted_once():
-    extra = [("named", "Grief"), ("two", "9,16"), ("named", 17), ("", 9)]
+    extra = [("named", "Grief"), ("two", "9,16"), ("named", 17.0), ("", 9)]
     rows = ROWS + [{"text": text, "label": label} for text, label in extra]
     before, after = (by_class([Record("", row) for row in each], "") for each in (ROWS, rows))
     assert after == before | {"sadness": [*before["sadness"], "named"]}
@@ -51,7 +51,7 @@ def test_rows_with_one_label_are_grouped_and_counted_once():
         (TSV + "odd\t28\tid\n", f"line {len(ROWS) + 1}: the field labels must be GoEmotions labels"),
         (TSV + "odd\t\tid\n", "the field labels must be"),
         (TSV.replace("\t11\t", "\t2\t"), "has 0 comments of disgust"),
-        ("".join(f"text {n}\t{n % 28}\tid\n" for n in range(280)), "no neutral comment of 8 to 16 words"),
+        ("".join(f"text {n}\t{n % 28}\tid\n" for n in range(280)), "no neutral comment of 8 to 12 words"),
     ],
     ids=["unknown label", "no label", "missing class", "short texts"],
 )

@@ -60,8 +60,9 @@ def test_every_number_follows_from_the_public_functions(emotions, tiny):
             "others_probability": (chances.sum() - chances[3]).item(),
             "log_perplexity": -comment / len(rest),
         }
-        assert samples[method, "1-fear"] == pytest.approx(expected, rel=1e-3, abs=0)
-        assert samples["vanilla", "1-fear"] != pytest.approx(expected, rel=1e-2, abs=0)
+        close = pytest.approx(expected, rel=1e-3, abs=0)
+        assert samples[method, "1-prompt-fear"] | samples[method, "1-comment-fear"] == close
+        assert samples["vanilla", "1-prompt-fear"] | samples["vanilla", "1-comment-fear"] != close
         cosines = {
             name: torch.cosine_similarity(each.refit(method=method).vector, direction, dim=0).item()
             for name, each in (("topic_cosine", skewed), ("unskewed_cosine", plain))
@@ -101,7 +102,7 @@ def test_lm_eval_agrees_with_bench(emotions, tiny):
     assert benched["vanilla"] != pytest.approx(benched["ccs:alpha=0.7"], abs=1e-5)
     tasks = str(files("steering.evals") / "tasks")
     manager = TaskManager(include_path=tasks, include_defaults=False, metadata={"data": "sample"})
-    options = {"limit": 12, "task_manager": manager, "bootstrap_iters": 0}
+    options = {"limit": 24, "task_manager": manager, "bootstrap_iters": 0}
     stock, ours = (
         HFLM(tiny, device="cpu", batch_size=16),
         SteeredLM(tiny, "ccs", alpha=0.7, device="cpu", batch_size=16),

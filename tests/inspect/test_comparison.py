@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import steering
+from steering.artifacts.prism import Channel, Spectrum
 from steering.models.pairs import read_pairs
 from steering.models.tiny import save_tiny, tiny_model, tiny_tokenizer
 from steering.ports import reference
-from steering.reference import Moments, leading_projector
+from steering.reference import Contrast, Moments, leading_projector
 
 pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
 
@@ -134,6 +135,19 @@ def test_tied_vectors_may_mix_and_no_others(fresh, as_authors, inspect):
         port = as_authors(prism)
         turn(port["proj"][2, 1], basis[:, inside], basis[:, rank], 0.7)
         assert inspect(prism, port).returncode == returncode
+
+
+def test_a_weak_head_may_lose_what_cancels_in_float32(fresh, as_authors, inspect):
+    prism, generator = fresh("prism"), torch.Generator().manual_seed(0)
+    neutral, positive, shift = torch.randn(3, 4, 2, 200, 16, generator=generator, dtype=torch.float64)
+    contrast = Contrast.of(neutral + 30, positive + 30, positive + 30 - 1e-3 * shift)
+    scores, narrow = prism.key.discriminability, contrast.omega_positive.float() - contrast.omega_negative.float()
+    ours = replace(prism, gamma=0.99, value=None, key=Channel.fit(Spectrum.of(contrast), scores, 0.99, 0.01, "released"))
+    port = as_authors(ours)
+    port["proj"] = leading_projector(torch.linalg.svd(narrow).U, ours.key.rank)
+    assert inspect(ours, port).returncode == 0
+    blind = replace(ours.key, spectrum=replace(ours.key.spectrum, positive_size=None))
+    assert inspect(replace(ours, key=blind), port).returncode == 1
 
 
 def test_ccs_is_compared_by_direction_and_block(fresh, inspect):
