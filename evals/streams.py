@@ -1,11 +1,12 @@
 """Prompts that a model has read once, and that can be continued in any number of ways."""
 
-import inspect
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+
+from steering.models.sites import cache_argument
 
 
 class Batch(NamedTuple):
@@ -32,8 +33,7 @@ class ModelStream:
     def __init__(self, model: Any, batch: Batch, *, hide_highlights: bool = False) -> None:
         # Without a configuration the cache keeps every column, also in sliding-window layers, whose masks hide them.
         self._model, self._cache = model, DynamicCache()
-        # The argument's name differs between releases of transformers.
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._cache_name = cache_argument(model)
         positions = (batch.attention.cumsum(-1) - 1).clamp(min=0)
         self._attention = batch.attention * ~batch.highlighted if hide_highlights else batch.attention
         self.logits = self._forward(batch.ids, positions, logits=1)[:, 0]

@@ -1,9 +1,9 @@
 """Results as text: the same cells serve the terminal, Markdown and HTML."""
 
-import re
 from typing import Any, NamedTuple
 
 from steering.reports import markdown
+from steering.reports.terminal import one_line
 
 from .comparison import Change, gain
 from .results import BASELINE, Results
@@ -120,6 +120,5 @@ def as_text(sections: list[Section]) -> str:
         padded = [[heading, *cells] for heading, cells in columns.items()]
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in padded]
         lines = [title, text, *("  " + "  ".join(row).rstrip() for row in zip(*padded, strict=True)), *remarks]
-        # A name in a file must not reach the terminal as a control sequence.
-        parts.append("\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line) for line in lines))
+        parts.append("\n".join(map(one_line, lines)))
     return "\n\n".join(parts)

@@ -28,7 +28,8 @@ class PrismFit:
         oracle = PrismOracle.of(port, **arguments)
         if oracle.may_be_off:
             return None
-        return cls(*observed(*port.call("prism_fit", **arguments), port.precision), oracle)
+        projector, weight = port.call("prism_fit", **arguments)
+        return cls(*observed(projector, weight, port.precision), oracle)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Claims C1 to C6: what a CCS fit is, as seen through a port."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -127,7 +128,7 @@ def test_nuisance_falls(port: Port, case: Classes) -> Iterator[Comparison]:
 @check("C5.principal_subspace", "ccs_fit", pinned=CASES, strategy=classes())
 def test_principal_subspace(port: Port, case: Classes) -> Iterator[Comparison]:
     """r = 0 gives the principal subspace of the target's scatter."""
-    arguments = case.arguments(port) | {"r": 0.0}
+    arguments = replace(case, r=0.0).arguments(port)
     fit = CcsFit.of(port, arguments)
     if tolerance := fit.oracle.spectrum.tolerance():
         axes = np.linalg.svd(centred(arguments)[arguments["target"]]).Vh[: arguments["k"]]

@@ -7,6 +7,7 @@ import numpy as np
 
 from steering.checks.check import check
 from steering.checks.comparison import Comparison, close
+from steering.checks.judges import Arguments
 from steering.checks.oracle_edits import exact_edit, per_head
 from steering.checks.subspaces import LOOSEST_BOUND
 from steering.ports import Port
@@ -28,7 +29,7 @@ def test_range_and_complement(port: Port, case: Tokens) -> Iterator[Comparison]:
     x, projector, weight = (arguments[name].astype(np.float64) for name in ("x", "projector", "weight"))
     inside, factor = per_head(projector, x), 1 + case.gain * weight[:, None]
     for name, part, scale in (("range(P)", inside, factor), ("the complement", x - inside, 1)):
-        given = arguments | {"x": rounded(part, port.precision)}
+        given: Arguments = arguments | {"x": rounded(part, port.precision)}
         _, tolerance = exact_edit(port.precision, **given)
         # After rounding, P is not quite a projector and x not quite in the subspace; this is what that leaves over.
         projected = per_head(projector, given["x"].astype(np.float64))
@@ -71,7 +72,7 @@ def test_three_terms(port: Port, case: Tokens) -> Iterator[Comparison]:
     # An error e in each logit changes each attention weight by a factor of at most exp(2e).
     weight_error = np.expm1(2 * key_tolerance * np.abs(queries).sum(-1).max())
     for gain in (0.0, 0.5) if weight_error <= LOOSEST_BOUND else ():
-        values = replace(case, seed=case.seed + 1).arguments(port) | {"mask": keys["mask"], "gain": gain}
+        values = replace(case, seed=case.seed + 1, gain=gain).arguments(port) | {"mask": keys["mask"]}
         exact_values, value_tolerance = exact_edit(port.precision, **values)
         before, change = values["x"], exact_values - values["x"]
         terms = mix(rerouting, before) + (mix(plain, change) + mix(rerouting, change) if gain else 0)

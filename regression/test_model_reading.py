@@ -120,7 +120,7 @@ def test_prism_learning(port: Port, case: Learned) -> Iterator[Comparison]:
     rows = triplets(model, port.profile)
     shifts = (rows[1, 0] - rows[2, 0]).reshape(-1, *rows.shape[-2:])
     middle = float(f"{np.median([discriminability(shift, port.profile) for shift in shifts]):.4g}")
-    settings = {"gamma": case.gamma, "delta_min": middle if case.gated else 0.0}
+    settings: dict[str, Any] = {"gamma": case.gamma, "delta_min": middle if case.gated else 0.0}
     learned = port.call("prism_learn", model, PAIRS, **settings)
     for channel, name in enumerate(["key"] if "values" in port.unsupported else ["key", "value"]):
         projector, weight = learned[2 * channel : 2 * channel + 2]

@@ -179,7 +179,7 @@ def test_bad_input(port: Port, case: BadInput) -> Iterator[Comparison]:
     from steering.ports.decoding import open_model
 
     model, good = case.model(port), Highlighted(case.family)
-    arguments = good.batch(model) | good.steering(model) | {"use_cache": True, "prefill_chunk": 0}
+    arguments = good.batch(model) | good.steering(model)
     if case.flaw == "a short mask":
         arguments["mask"] = arguments["mask"][:, :-3]
     elif case.flaw == "NaN":
@@ -193,7 +193,7 @@ def test_bad_input(port: Port, case: BadInput) -> Iterator[Comparison]:
     else:
         arguments |= Highlighted(lengths=(context_window(open_model(model)[0]) + 1,)).batch(model)
     try:
-        port.call("prism_logits", model, **arguments)
+        port.call("prism_logits", model, **arguments, use_cache=True, prefill_chunk=0)
         refused = False
     except PortRaised:
         refused = True

@@ -31,8 +31,8 @@ def test_real_prism_edit(port: Port, gain: float) -> Iterator[Comparison]:
     fits = [PrismOracle.of(port, *rows, gamma=0.998, delta_min=0.08) for rows in heads]
     arrays = {
         "x": np.stack([rows[1:, :40] for rows in heads], 2),
-        "projector": [fit.spectrum.projector(fit.spectrum.ranks[0]) for fit in fits],
-        "weight": [fit.weight for fit in fits],
+        "projector": np.stack([fit.spectrum.projector(fit.spectrum.ranks[0]) for fit in fits]),
+        "weight": np.array([fit.weight for fit in fits]),
     }
     mask = np.arange(40) >= np.array([[8], [25]])
     arguments = {name: rounded(array, port.precision) for name, array in arrays.items()}

@@ -31,7 +31,7 @@ def result_of(search: Search) -> Result:
 
 def describe_input(trial: Trial) -> str:
     """The arguments of the last calls to the port, leaving out those that a later call repeats."""
-    blocks, seen = [], set()
+    blocks, seen = [], set[str]()
     for call in trial.calls[-3:]:
         lines = [show(name, value) for name, value in call.arguments.items()]
         blocks += [f"# {call.function}{', again with' if seen else ''}", *(line for line in lines if line not in seen)]

@@ -48,7 +48,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal or pipe can take a Δ.
     format_other = warnings.formatwarning
-    warnings.formatwarning = lambda message, category, *place: (  # type: ignore[assignment, misc]
+    warnings.formatwarning = lambda message, category, *place: (
         f"warning: {message}\n" if category is SteeringWarning else format_other(message, category, *place)
     )
     try:

@@ -1,6 +1,5 @@
 """`steering generate`."""
 
-import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,8 +11,6 @@ from .options import Device, Dtype, Model
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def generate(
@@ -93,12 +90,11 @@ def _show(notes: list[str], answers: dict[str, str]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    def inert(text: str) -> Text:
-        return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text))
+    from ..reports.terminal import printable
 
     console = Console()
     for note in notes:
-        console.print(inert(note), soft_wrap=True)
+        console.print(Text(printable(note)), soft_wrap=True)
     table = Table(*(Column(title, ratio=1, overflow="fold") for title in answers), expand=True)
-    table.add_row(*map(inert, answers.values()))
+    table.add_row(*(Text(printable(answer)) for answer in answers.values()))
     console.print(table)

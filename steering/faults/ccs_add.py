@@ -60,7 +60,7 @@ class NormOfWholeBatch(CcsAdd):
     """one norm for the whole array; take one for each token."""
 
     def norms(self, hidden: ndarray) -> ndarray:
-        return np.linalg.norm(hidden, keepdims=True)
+        return np.linalg.norm(hidden, axis=None, keepdims=True)
 
 
 class RootMeanSquareNorm(CcsAdd):

@@ -89,7 +89,7 @@ class LearnedBeforeInputNorm(PrismLearning):
     """keys and values projected from the block's input, without its norm; read them from the running model."""
 
     def channels(self, model: Any, ids: list[int]) -> Tensor:
-        norms = [layer.block.input_layernorm for layer in sites(model)]
+        norms = [layer.block.get_submodule("input_layernorm") for layer in sites(model)]
         skips = [norm.register_forward_hook(lambda _, inputs, __: inputs[0]) for norm in norms]
         try:
             return super().channels(model, ids)

@@ -105,7 +105,8 @@ class LostUnderBeamSearch(Wiring):
     spoils = ("prism_generate",)
 
     def prism_generate(self, *given: Any, **how: Any) -> Any:
-        return super().prism_generate(*given, **how | ({"gain_k": 0.0} if how["num_beams"] > 1 else {}))
+        how["gain_k"] *= how["num_beams"] == 1
+        return super().prism_generate(*given, **how)
 
 
 class LostUnderReturnSequences(Wiring):
@@ -114,7 +115,8 @@ class LostUnderReturnSequences(Wiring):
     spoils = ("prism_generate",)
 
     def prism_generate(self, *given: Any, **how: Any) -> Any:
-        return super().prism_generate(*given, **how | ({"gain_k": 0.0} if how["num_return_sequences"] > 1 else {}))
+        how["gain_k"] *= how["num_return_sequences"] == 1
+        return super().prism_generate(*given, **how)
 
 
 class LostWhenBatchExpands(Wiring):
@@ -243,8 +245,8 @@ class LayerSelectionIgnored(Wiring):
 
     spoils = ("prism_logits",)
 
-    def matrices(self, *learned: np.ndarray, **how: Any) -> list[Matrices]:
-        return super().matrices(*learned, **how | {"layers": range(len(learned[0]))})
+    def matrices(self, *learned: np.ndarray, layers: list[int], **gains: Any) -> list[Matrices]:
+        return super().matrices(*learned, layers=list(range(len(learned[0]))), **gains)
 
 
 class KeyGainOnValues(Wiring):

@@ -140,7 +140,7 @@ class _Child:
                 if self.stdout not in selector.get_map():
                     raise PortError(self._ending())
         printed = f", only {bytes(reply[:80])!r} without a line end" if reply else ""
-        raise PortLost(f"the child gave no answer in {timeout:g} s{printed}; flush each line, or raise --timeout")
+        raise PortLost(f"the child gave no answer in {timeout:g} s{printed}; flush each line, or raise --exec-timeout")
 
     def _ending(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ..artifacts.audit import Audit
 from ..artifacts.comparison import Comparison
-from .terminal import printable
+from .terminal import one_line
 
 FORMAT, VERSION = "steering-inspection", 1
 
@@ -101,7 +101,7 @@ def degrees(angle: float | None) -> str:
 
 
 def _line(text: str) -> str:
-    return printable(text).replace("\n", r"\n") + "\n"
+    return one_line(text) + "\n"
 
 
 def _shortened(items: list[str]) -> list[str]:

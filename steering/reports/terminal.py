@@ -16,6 +16,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", r"\n")
+
+
 def percent(share: float | None) -> str:
     return (
         "" if share is None else f"{share:.0%}" if share < 10 else f"{share:.0f}×" if share < 1e5 else f"{share:.0e}×"

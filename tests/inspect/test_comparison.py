@@ -142,7 +142,9 @@ def test_a_weak_head_may_lose_what_cancels_in_float32(fresh, as_authors, inspect
     neutral, positive, shift = torch.randn(3, 4, 2, 200, 16, generator=generator, dtype=torch.float64)
     contrast = Contrast.of(neutral + 30, positive + 30, positive + 30 - 1e-3 * shift)
     scores, narrow = prism.key.discriminability, contrast.omega_positive.float() - contrast.omega_negative.float()
-    ours = replace(prism, gamma=0.99, value=None, key=Channel.fit(Spectrum.of(contrast), scores, 0.99, 0.01, "released"))
+    ours = replace(
+        prism, gamma=0.99, value=None, key=Channel.fit(Spectrum.of(contrast), scores, 0.99, 0.01, "released")
+    )
     port = as_authors(ours)
     port["proj"] = leading_projector(torch.linalg.svd(narrow).U, ours.key.rank)
     assert inspect(ours, port).returncode == 0

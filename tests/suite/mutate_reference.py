@@ -18,7 +18,8 @@ from steering.ports import load_port
 MODULES = [importlib.import_module(f"steering.reference.{name}") for name in ("subspace", "prism", "seka", "ccs")]
 OPERATORS = {
     ast.Add: [ast.Sub], ast.Sub: [ast.Add], ast.Mult: [ast.Div, ast.Add], ast.Div: [ast.Mult], ast.MatMult: [ast.Mult],
-    ast.Lt: [ast.LtE, ast.Gt], ast.Gt: [ast.GtE, ast.Lt], ast.GtE: [ast.Gt, ast.Lt], ast.Eq: [ast.NotEq], ast.Is: [ast.IsNot],
+    ast.Lt: [ast.LtE, ast.Gt], ast.Gt: [ast.GtE, ast.Lt], ast.GtE: [ast.Gt, ast.Lt],
+    ast.Eq: [ast.NotEq], ast.Is: [ast.IsNot],
 }  # fmt: skip
 NAMES = [
     ("sum", "mean"), ("minimum", "maximum"), ("any", "all"), ("sqrt", "square"), ("softplus", "relu"),
