@@ -56,7 +56,8 @@ def judge_logits(port: Port, case: Highlighted) -> Iterator[Comparison]:
     batch, steering = case.batch(model), case.steering(model)
     decoding = {"use_cache": case.use_cache, "prefill_chunk": case.prefill_chunk}
     logits = port.call("prism_logits", model, **batch, **steering, **decoding)
-    yield close("a log-probability", log_softmax(logits), exact_logits(model, case), TOLERANCE)
+    what = "a log-probability" if case.gain_k or case.gain_v else "even at zero gain, a log-probability"
+    yield close(what, log_softmax(logits), exact_logits(model, case), TOLERANCE)
 
 
 def judge_generation(port: Port, case: Highlighted) -> Iterator[Comparison]:
@@ -78,7 +79,7 @@ def everywhere(*cases: OnModel) -> list[OnModel]:
     return [each for case in cases for each in case.everywhere()]
 
 
-@check("model.prefill", "prism_logits", pinned=everywhere(Highlighted(), Highlighted(gain_k=0.0)))
+@check("model.prefill", "prism_logits", pinned=everywhere(Highlighted(gain_k=0.0), Highlighted()))
 def test_prefill(port: Port, case: Highlighted) -> Iterator[Comparison]:
     """Keys are edited after their norm and before RoPE, with one projector for each KV head."""
     return judge_logits(port, case)

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ..errors import SteeringError
+from ..files import read_json, write_json
 
 _SPECIAL = ["<pad>", "<s>", "</s>"]
 _WORDS = (
@@ -37,6 +38,7 @@ _GEMMA = _GROUPED | {
     "query_pre_attn_scalar": 16,
     "sliding_window": 8,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "tie_word_embeddings": True,
 }
 _VISION = {
     "hidden_size": 16,
@@ -46,8 +48,9 @@ _VISION = {
     "image_size": 8,
     "patch_size": 4,
 }
+# Only options that the family's real models use, as a port may know no others.
 _CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("llama", _GROUPED | {"attention_bias": True}),
+    "llama": ("llama", _GROUPED),
     "mistral": ("mistral", _GROUPED | {"sliding_window": 12}),
     "qwen2": ("qwen2", _GROUPED),
     "qwen3": ("qwen3", _GROUPED),
@@ -61,7 +64,6 @@ _CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
             "boi_token_index": _VOCABULARY,
             "eoi_token_index": _VOCABULARY + 1,
             "image_token_index": _VOCABULARY + 2,
-            "tie_word_embeddings": False,
         },
     ),
     "olmo2": ("olmo2", _GROUPED),
@@ -119,6 +121,19 @@ def tiny_tokenizer() -> Any:
 
 def save_tiny(family: str, folder: Path) -> Path:
     """An ordinary model folder, with the tokenizer."""
-    tiny_model(family).save_pretrained(folder)
+    model = tiny_model(family)
+    model.save_pretrained(folder)
+    write_json(folder / "config.json", read_json(folder / "config.json") | _published_names(model.config))
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def _published_names(config: Any) -> dict[str, Any]:
+    """Settings under the names that published models use and other runtimes read, which transformers 5 omits."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    names: dict[str, Any] = {"torch_dtype": "float32"} | {name: rope[name] for name in rope if name == "rope_theta"}
+    if config.model_type == "gemma3_text":
+        names["rope_theta"] = rope["full_attention"]["rope_theta"]
+        names["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        names |= dict.fromkeys(["sliding_window_pattern", "_sliding_window_pattern"], 2)
+    return names

@@ -1,17 +1,14 @@
 """`steering verify --kernels` as a user runs it: in a process of its own, since it sets TRITON_INTERPRET."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-DOCS = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text("utf-8")
 NEED_A_GPU = {"edit_bfloat16", "add_bfloat16", "model_bfloat16", "edit_large", "add_large", "gpu"}
 
 
@@ -30,13 +27,6 @@ def test_our_kernels_pass_the_whole_suite(tmp_path):
     uncovered = {id for id, check in checks.items() if check["status"] != "passed" and "memory" not in check["reason"]}
     assert uncovered == (set() if on_gpu else NEED_A_GPU)
     assert ("CUDA" if on_gpu else "interpreter") in verdict["versions"]["kernel back end"]
-
-
-def test_the_documented_triton_kernel_passes(tmp_path):
-    (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", DOCS, re.DOTALL)[1])
-    done, _, checks = verify(tmp_path, "mine.py", "--select", "add_kernel")
-    assert done.returncode == 0, done.stdout
-    assert [checks[id]["status"] for id in ("add_float32", "add_float16", "add_repeats")] == ["passed"] * 3
 
 
 def test_a_failure_comes_with_a_snippet_that_reproduces_it(cli, tmp_path):

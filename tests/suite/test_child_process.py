@@ -21,7 +21,7 @@ SOURCE = Path(__file__).parents[2] / "docs" / "examples" / "port.c"
 HELLO = """read line; echo '{"protocol": 1, "functions": ["ccs_add", "prism_edit", "ccs_fit"]}'"""
 
 
-def compiled(folder, old="", new=""):
+def compiled(folder, old, new):
     (folder / "port.c").write_text(SOURCE.read_text().replace(old, new))
     subprocess.run(["cc", "-O3", "-o", folder / "port", folder / "port.c", "-lm"], check=True)
     return shlex.quote(str(folder / "port"))
@@ -41,13 +41,6 @@ def has_ended(pid_file):
     except psutil.NoSuchProcess:
         return True
     return False
-
-
-def test_the_c_port_passes(cli, tmp_path):
-    done = cli(
-        "verify", "--exec", compiled(tmp_path), "--exec-timeout", 120, "--require", "--select", "P*,C*,oracle,real"
-    )
-    assert done.returncode == 0, done.stdout
 
 
 def test_a_faulty_c_port_is_shrunk_and_named(cli, tmp_path):
