@@ -167,6 +167,13 @@ class RankAsShareOfDimensions(PrismFit):
         return int(np.ceil(gamma * len(energy)))
 
 
+class GammaAsShareDropped(PrismFit):
+    """γ read as the share of energy to drop; it is the share to keep."""
+
+    def rank(self, energy: ndarray, gamma: float) -> int:
+        return super().rank(energy, 1 - gamma)
+
+
 class GammaIgnored(PrismFit):
     """γ fixed at 0.998; use the argument."""
 
