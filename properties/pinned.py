@@ -36,6 +36,7 @@ FITS = [
     Triplet(dim=80, rows=130, gamma=0.99, gate=0.5),
     Triplet(dim=96, rows=100, spectrum="gapped"),
     Triplet(dim=128, rows=677, gamma=0.998, gate=0.5),
+    Triplet(dim=160, rows=170, spectrum="deficient", gamma=0.998),
     Triplet(dim=192, rows=70, gamma=0.7),
     Triplet(dim=256, rows=300, gamma=0.98, gate=0.5),
 ]

@@ -109,10 +109,14 @@ def test_row_order(port: Port, case: Triplet) -> Iterator[Comparison]:
     return same_prism_fit(port, before, map_rows(before, lambda rows: rows[order]))
 
 
-@check("P6.scale", "prism_fit", pinned=CLEAR_FITS, strategy=triplets())
+SCALES = (4.0, 0.3, 0.125)
+EACH_SCALE = [replace(case, seed=seed) for case in CLEAR_FITS for seed in range(len(SCALES))]
+
+
+@check("P6.scale", "prism_fit", pinned=EACH_SCALE, strategy=triplets())
 def test_scale(port: Port, case: Triplet) -> Iterator[Comparison]:
     """With the gate open, a positive scale leaves P unchanged."""
-    before, scale = case.arguments(port) | {"delta_min": 0.0}, (4.0, 0.3, 0.125)[case.seed % 3]
+    before, scale = case.arguments(port) | {"delta_min": 0.0}, SCALES[case.seed % len(SCALES)]
     return same_prism_fit(port, before, map_rows(before, lambda rows: scale * rows), weight=False)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import time
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import hypothesis
 
@@ -13,6 +14,7 @@ from .check import Check, Trial
 
 EXAMPLES, DEEP_EXAMPLES = 20, 300
 SHRINK_SECONDS = 3.0
+_PROVIDERS = "hypothesis.internal.conjecture.providers"
 
 
 class _Enough(BaseException):
@@ -79,8 +81,10 @@ class Search:
             if self._fails(case):
                 raise _Failed
 
+        # Hypothesis also draws the literals of whatever local code is imported, and has no setting against it.
+        seed_alone = patch(f"{_PROVIDERS}.is_local_module_file", return_value=False, create=True)
         # A port that answers differently each time has still failed, and the failure is on record.
-        with contextlib.suppress(_Failed, hypothesis.errors.Flaky):
+        with seed_alone, contextlib.suppress(_Failed, hypothesis.errors.Flaky):
             explore()
 
     def _simplify(self, case: Any) -> None:

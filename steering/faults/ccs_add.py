@@ -35,6 +35,13 @@ class AlphaSignLost(CcsAdd):
         return abs(alpha)
 
 
+class ZeroAlphaAsUnset(CcsAdd):
+    """α = 0 taken for a missing argument and given a default; zero must leave the state as it is."""
+
+    def strength(self, alpha: float) -> float:
+        return alpha or 1.0
+
+
 class FixedStep(CcsAdd):
     """a step of fixed length; scale it by each token's norm."""
 

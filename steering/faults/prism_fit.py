@@ -174,6 +174,13 @@ class GammaAsShareDropped(PrismFit):
         return super().rank(energy, 1 - gamma)
 
 
+class EnergyNotNormalised(PrismFit):
+    """γ compared with the cumulative energy itself; divide it by the total first."""
+
+    def rank(self, energy: ndarray, gamma: float) -> int:
+        return int((energy < gamma).sum()) + 1
+
+
 class GammaIgnored(PrismFit):
     """γ fixed at 0.998; use the argument."""
 
@@ -231,6 +238,13 @@ class ProjectorFromZero(NoiseBecomesProjector):
 
     def most_rank(self, sigma: ndarray) -> int:
         return max(super().most_rank(sigma), 1)
+
+
+class ZeroEnergyDivided(PrismFit):
+    """NaN from dividing by a total energy of zero; return P = 0 for a head without signal."""
+
+    def projector(self, basis: ndarray, sigma: ndarray, rank: int) -> ndarray:
+        return super().projector(basis, sigma, rank) * (sigma.sum() / sigma.sum())
 
 
 class GateMissing(PrismFit):

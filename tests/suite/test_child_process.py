@@ -59,7 +59,7 @@ def test_a_faulty_c_port_is_shrunk_and_named(cli, tmp_path):
         ),
         ("read line; kill -SEGV $$", "crashed (Segmentation fault)"),
         ("read line; echo loading...", "printed b'loading...\\n' where one line of JSON was due"),
-        ("read line; echo '{}'; sleep 60", 'needs "results" with hidden'),
+        ("while read line; do echo '{}'; done", 'needs "results" with hidden'),
         ("sleep 60", "gave no answer in 1 s"),
         ("yes >&2", "gave no answer in 1 s"),
     ],

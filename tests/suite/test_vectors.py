@@ -42,8 +42,9 @@ def test_a_right_port_meets_the_stated_tolerances_and_passes(cli, vectors, numpy
             error = np.linalg.norm(error) if expected["measure"] == "norm" else error.max(tuple(range(2, error.ndim)))
             assert np.all(error <= expected["tolerance"]), (vector["name"], name)
     assert cli("vectors", vectors, "--judge", tmp_path / "out", "--require").returncode == 0
-    # That fault shows only as an error that is not raised.
-    assert {fault.describe()["name"] for each in CASES for fault in catalogue(each)} - caught == {"zero-vector-ignored"}
+    # One shows only as an error that is not raised, and the other only in vectors of the other profile.
+    missed = {fault.describe()["name"] for each in CASES for fault in catalogue(each)} - caught
+    assert missed == {"zero-vector-ignored", "gate-under-paper"}
 
 
 def test_a_faulty_ports_outputs_fail_and_are_named(cli, vectors, tmp_path):
