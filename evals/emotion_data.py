@@ -5,7 +5,7 @@ from pathlib import Path
 
 from steering.errors import SteeringError
 from steering.files import Record, read_text
-from steering.tables import read_table
+from steering.tables import has_columns, read_table
 
 from . import fields
 from .sources import SAMPLE, Source
@@ -43,9 +43,8 @@ class EmotionSource(Source):
 
 
 def _read_comments(path: Path) -> list[Record]:
-    lines = read_text(path)[:10_000].lower().splitlines()
-    head = ({cell.strip('" ') for cell in re.split("[\t,;|]", line)} for line in lines)
-    label = next((name for cells in head for name in ("labels", "label") if {"text", name} <= cells), None)
+    lines = read_text(path).split("\n")
+    label = next((name for name in ("labels", "label") if has_columns(lines, "text", name)), None)
     rows = read_table(path, ("text", label) if label else ("1", "2"))
     return [Record(place, dict(zip(("text", "labels"), cells.values(), strict=True))) for place, cells in rows]
 

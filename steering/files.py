@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .errors import SteeringError
+from .errors import NoRecords, SteeringError
 
 MAX_BYTES = 1 << 30
 MAX_NESTING = 64
@@ -69,7 +69,7 @@ def read_records(path: Path) -> list[Record]:
                 raise SteeringError(f"{place}: two field names differ only in case or spaces; keep one")
             records.append(Record(place, fields))
     if not records:
-        raise SteeringError(f"{path} holds no records")
+        raise NoRecords(f"{path} holds no records")
     return records
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from .errors import SteeringError, SteeringWarning
+from .errors import NoRecords, SteeringError, SteeringWarning
 from .files import Record, read_records, read_text
 
 _SEPARATORS = "\t,;|"
@@ -28,7 +29,7 @@ def read_table(path: Path, columns: Sequence[str], *, header: bool | None = None
         raise SteeringError("there is no column 0; columns are numbered from 1")
     text = read_text(path)
     if not text.strip():
-        raise SteeringError(f"{path} holds no records")
+        raise NoRecords(f"{path} holds no records")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip()[0] in "{["):
         return [
@@ -52,8 +53,14 @@ def read_table(path: Path, columns: Sequence[str], *, header: bool | None = None
         if [_name(cell) for cell in cells] != titles:  # Files that were joined repeat their header.
             records.append(Record(place, {column: cells[index].strip() for column, index in places.items()}))
     if not records:
-        raise SteeringError(f"{path} holds no records")
+        raise NoRecords(f"{path} holds no records")
     return records
+
+
+def has_columns(lines: Sequence[str], *names: str) -> bool:
+    """Whether one of the first lines is a header with these names, for a file that may come without one."""
+    head = islice(filter(str.strip, lines), _HEAD)
+    return any(set(names) <= {_name(cell).strip('"') for cell in re.split(f"[{_SEPARATORS}]", line)} for line in head)
 
 
 def read_labelled(path: Path, text: str, label: str, *, header: bool | None = None) -> dict[str, list[str]]:
@@ -67,9 +74,10 @@ def read_labelled(path: Path, text: str, label: str, *, header: bool | None = No
         name = _label(place, fields[label])
         if not isinstance(fields[text], str):
             raise SteeringError(f"{place}: the text is {fields[text]!r}; give a string")
-        if (known := spellings.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+        known = spellings.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)
+        if normalize("NFC", known) != normalize("NFC", name):
             raise SteeringError(f"{place}: the label {name!r} is nearly {known!r}; spell them alike, or further apart")
-        classes.setdefault(name, []).append(fields[text].strip())
+        classes.setdefault(known, []).append(fields[text].strip())
     # A header among the data would be a class of one text, which weighs as much as any other.
     first, *_ = classes.values()
     if header is None and _is_number(text) and _is_number(label) and len(first) == 1 and len(first[0].split()) <= 2:

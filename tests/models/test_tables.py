@@ -82,3 +82,8 @@ def test_a_quoted_tsv_may_hold_line_breaks(tmp_path):
 def test_a_file_that_cannot_be_read_names_the_cause(name, text, columns, message, tmp_path):
     with pytest.raises(SteeringError, match=message):
         read_labelled(write(tmp_path / name, text), *columns)
+
+
+def test_composed_and_decomposed_accents_are_one_label(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\none,col\u00e8re\ntwo,cole\u0300re\n", "utf-8")
+    assert read_labelled(tmp_path / "a.csv", "text", "label") == {"col\u00e8re": ["one", "two"]}

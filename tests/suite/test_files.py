@@ -69,6 +69,7 @@ def test_a_write_that_stops_leaves_the_earlier_file(tmp_path, stop, seen):
         ("known.txt", "\ufeff# ours\r\n\r\n  P6.scale: fixed threshold, for now\r\n"),
         ("known.txt", "P6.scale  # fixed threshold, for now"),
         ("known.csv", 'ID,Reason\n"P6.scale","fixed threshold, for now"\n,\n'),
+        ("known.csv", "Our port\nReason;Owner;ID;\nfixed threshold, for now;kernels;P6.scale;\n"),
         ("known.tsv", "P6.scale\tfixed threshold, for now\n"),
         ("known.json", '[{"Id": "P6.scale", "Reason": "fixed threshold, for now"}]'),
     ],
@@ -76,6 +77,12 @@ def test_a_write_that_stops_leaves_the_earlier_file(tmp_path, stop, seen):
 def test_expected_failures_read_in_any_usual_form(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert read_expected_failures(tmp_path / name) == {"P6.scale": "fixed threshold, for now"}
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.txt", "# none\n"), ("a.csv", "id,reason\n"), ("a.json", "[]")])
+def test_the_list_of_expected_failures_may_be_empty(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_expected_failures(tmp_path / name) == {}
 
 
 @pytest.mark.parametrize(
