@@ -98,8 +98,8 @@ def test_compare_fails_when_perplexity_rises_and_not_when_it_falls(emotions, cli
 
 def test_lm_eval_agrees_with_bench(emotions, tiny):
     rows = emotions("--main-metric-only", methods="vanilla,ccs:alpha=0.7").results["rows"]
-    benched = {row["method"]: row["value"] for row in rows if row["metric"] == "target_share"}
-    assert benched["vanilla"] != pytest.approx(benched["ccs:alpha=0.7"], abs=1e-5)
+    benched = {row["method"]: row["value"] for row in rows if row["metric"] == "target_probability"}
+    assert benched["vanilla"] / benched["ccs:alpha=0.7"] != pytest.approx(1, rel=0.01)
     tasks = str(files("steering.evals") / "tasks")
     manager = TaskManager(include_path=tasks, include_defaults=False, metadata={"data": "sample"})
     options = {"limit": 24, "task_manager": manager, "bootstrap_iters": 0}
@@ -107,9 +107,9 @@ def test_lm_eval_agrees_with_bench(emotions, tiny):
         HFLM(tiny, device="cpu", batch_size=16),
         SteeredLM(tiny, "ccs", alpha=0.7, device="cpu", batch_size=16),
     )
-    for lm, share in zip((stock, ours), benched.values(), strict=True):
+    for lm, probability in zip((stock, ours), benched.values(), strict=True):
         results = simple_evaluate(lm, tasks=["goemotions"], **options)
-        assert results["results"]["goemotions"]["target_share,none"] == pytest.approx(share, abs=1e-6)
+        assert results["results"]["goemotions"]["target_probability,none"] / probability == pytest.approx(1, rel=1e-4)
         assert results["higher_is_better"]["goemotions"]["log_perplexity"] is False
     with pytest.raises(SteeringError, match="learns from the texts of goemotions"):
         simple_evaluate(ours, tasks=["counterfact"], **options)
