@@ -20,7 +20,9 @@ def random(*shape, seed=0):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.mark.parametrize(("gamma", "rank"), [(0.01, 1), (0.5, 1), (0.501, 2), (0.75, 2), (0.875, 3), (0.9, 4), (1, 4)])
+@pytest.mark.parametrize(
+    ("gamma", "rank"), [(0.01, 1), (0.5, 1), (0.5 + 1e-9, 2), (0.75, 2), (0.875, 3), (0.9, 4), (1, 4)]
+)
 def test_the_rank_is_the_least_that_reaches_gamma(gamma, rank):
     assert reference.energy_rank(torch.tensor([4.0, 2, 1, 1]), gamma) == rank
 
