@@ -1,10 +1,11 @@
 """A port's fit beside the oracle's, and the comparison of two fits that a claim says are related."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from steering.checks.check import NotCovered
 from steering.checks.comparison import Comparison, close, near, norm
 from steering.checks.judges import Arguments
 from steering.checks.oracle_ccs import CcsOracle
@@ -16,6 +17,13 @@ from steering.ports.precision import rounded
 ROWS = ("neutral", "positive", "negative")
 
 
+def _require_range(port: Port, matrices: Iterable[np.ndarray]) -> None:
+    """A scaled case can outgrow float16. No D, δ_t or v is longer than twice the longest row."""
+    longest = max(np.linalg.norm(rows.astype(np.float64), axis=-1).max() for rows in matrices)
+    if not np.isfinite(rounded(2 * longest, port.precision)):
+        raise NotCovered(f"a case was too large for {port.precision}")
+
+
 @dataclass
 class PrismFit:
     projector: np.ndarray
@@ -25,6 +33,7 @@ class PrismFit:
     @classmethod
     def of(cls, port: Port, arguments: Arguments) -> "PrismFit | None":
         """None unless the head clearly has signal and is not gated: the claims are about no other."""
+        _require_range(port, (arguments[name] for name in ROWS))
         oracle = PrismOracle.of(port, **arguments)
         if oracle.may_be_off:
             return None
@@ -40,6 +49,7 @@ class CcsFit:
 
     @classmethod
     def of(cls, port: Port, arguments: Arguments) -> "CcsFit":
+        _require_range(port, arguments["classes"])
         vector, projector = port.call("ccs_fit", **arguments)
         return cls(vector, projector, CcsOracle.of(port, **arguments))
 

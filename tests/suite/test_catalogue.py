@@ -12,6 +12,7 @@ from steering.checks.claims import CLAIMS
 from steering.faults import as_port, base_of, catalogue
 from steering.ports import Port, load_port
 from steering.ports.protocol import PROFILES, SIGNATURES
+from steering.properties.cases import Classes, Triplet
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -61,6 +62,21 @@ def test_valid_ports_raise_no_alarm_and_cover_every_check(valid):
         for search in valid_ports.searches(valid, seed):
             assert not search.first, f"{search.check.id}, {search.first.case}: {search.first.failure}"
             assert search.decided or seed, f"{search.check.id} is not covered"
+
+
+@pytest.mark.parametrize(
+    ("check_id", "case"),
+    [
+        ("C4.scale", Classes(seed=207, dim=3, rows=300, nuisances=6, offset=4.0, scale=8.0, outlier=30.0, rough=True)),
+        ("P6.scale", Triplet(dim=3, rows=9, scale=400.0, outlier=30.0, rough=True)),
+        ("P7.weight_grows", Triplet(dim=3, rows=9, scale=400.0, outlier=30.0, rough=True)),
+    ],
+)
+def test_a_case_that_is_scaled_past_float16_is_not_held_against_the_port(check_id, case):
+    check = next(each for each in all_checks() if each.id == check_id)
+    half, single = (check.attempt(Port.of("port", valid_ports.Numpy(each)), case) for each in ("float16", "float32"))
+    assert (half.failure, half.skipped) == (None, "a case was too large for float16")
+    assert (single.failure, single.skipped) == (None, "")
 
 
 @pytest.mark.parametrize("claim", CLAIMS)
