@@ -14,7 +14,7 @@ from .check import Check, Trial
 
 EXAMPLES, DEEP_EXAMPLES = 20, 300
 SHRINK_SECONDS = 3.0
-_PROVIDERS = "hypothesis.internal.conjecture.providers"
+_DRAW_LITERAL = "hypothesis.internal.conjecture.providers.HypothesisProvider._maybe_draw_constant"
 
 
 class _Enough(BaseException):
@@ -82,7 +82,7 @@ class Search:
                 raise _Failed
 
         # Hypothesis also draws the literals of whatever local code is imported, and has no setting against it.
-        seed_alone = patch(f"{_PROVIDERS}.is_local_module_file", return_value=False, create=True)
+        seed_alone = patch(_DRAW_LITERAL, lambda *_, **__: None, create=True)
         # A port that answers differently each time has still failed, and the failure is on record.
         with seed_alone, contextlib.suppress(_Failed, hypothesis.errors.Flaky):
             explore()

@@ -1,5 +1,6 @@
 """`steering verify` as its users run it."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -7,6 +8,9 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+import valid_ports
+from hypothesis import given
+from hypothesis import strategies as st
 
 RIGHT_VECTORS = ("left[:, :rank]", "_right[:rank].T")
 MARKUP = "<script>alert(1)</script> | [red]*x*[/red] ``` ]]> \x1b[2J"
@@ -216,3 +220,15 @@ def test_help_imports_nothing_heavy(tmp_path):
         "import sys, steering.cli; print({'torch', 'numpy', 'transformers', 'lm_eval', 'pytest'} & sys.modules.keys())"
     )
     assert run("-c", code, cwd=tmp_path).stdout == "set()\n"
+
+
+def test_a_seed_draws_the_same_cases_after_other_hypothesis_tests(tmp_path, monkeypatch):
+    def draw():
+        return [valid_ports.drawn.__wrapped__("oracle.prism_fit", seed) for seed in range(5)]
+
+    before = draw()
+    (tmp_path / "literals.py").write_text(f"NUMBERS = {list(range(100, 1000))}")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("literals")
+    given(st.lists(st.integers(), min_size=5))(lambda _: None)()
+    assert draw() == before
