@@ -9,8 +9,8 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
+import transformers  # Its classes load on first use, which spares `inspect` and `export` some seconds.
 from torch import Tensor, nn
-from transformers import Cache, GenerationMixin
 
 from ..errors import SteeringError, SteeringWarning
 from ..kernels import HeadEdit, Tokens, VectorAdd
@@ -55,7 +55,8 @@ def highlight_with(model: Any, mask: Tensor, prepared: Edits) -> Iterator[None]:
         hooks.callback(highlighter.close)
         hooks.enter_context(stack.register_forward_pre_hook(highlighter.before_call, with_kwargs=True))
         hooks.enter_context(stack.register_forward_hook(highlighter.after_call, always_call=True))
-        if generator := next((each for each in model.modules() if isinstance(each, GenerationMixin)), None):
+        generators = (each for each in model.modules() if isinstance(each, transformers.GenerationMixin))
+        if generator := next(generators, None):
             hooks.enter_context(_shadowing(generator, "generate", prompt.checking(generator.generate)))
         yield
     prompt.check_finished()
@@ -110,7 +111,7 @@ class _Highlighter:
         if inputs is None:
             return  # The model refuses this itself.
         # By type, as the argument's name differs between releases of transformers.
-        start = next((int(cache.get_seq_length()) for cache in given.values() if isinstance(cache, Cache)), 0)
+        start = next((int(each.get_seq_length()) for each in given.values() if isinstance(each, transformers.Cache)), 0)
         mask = self._prompt.highlighted(inputs, start, given.get("attention_mask"))
         if mask is None:
             return
