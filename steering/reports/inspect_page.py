@@ -37,12 +37,13 @@ def _ccs_pictures(statistics: Statistics) -> Iterator[Picture]:
         return
     recipe, values = statistics.ccs.recipe, statistics.cut.values.numpy()
     unused = f" This file's vector is the baseline {recipe.method}, which does not use it." * (recipe.method != "ccs")
-    figure, (whole, leading) = panels(columns=2, size=(9, 3.4))
+    figure, (whole, close) = panels(columns=2, size=(9, 3.4))
     if size := np.abs(values).max():
         whole.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(size) - 3))
-    for axis, count, title in ((whole, len(values), "All"), (leading, 2 * recipe.k, "Around the cut")):
-        numbers = np.arange(1, len(values) + 1)[:count]
-        axis.scatter(numbers, values[:count], s=8, c=np.where(numbers <= recipe.k, "C0", "grey").tolist())
+    around = slice(max(recipe.k - 16, 0), recipe.k + 16)
+    for axis, shown, title in ((whole, slice(None), "All"), (close, around, "Around the cut")):
+        numbers = np.arange(1, len(values) + 1)[shown]
+        axis.scatter(numbers, values[shown], s=8, c=np.where(numbers <= recipe.k, "C0", "grey").tolist())
         axis.axvline(recipe.k + 0.5, color="grey", linestyle="--", linewidth=1)
         axis.set(title=title, xlabel="eigenvalue, from the largest")
         whole_numbers(axis.xaxis)
