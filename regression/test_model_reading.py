@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from steering.checks.check import check
+from steering.checks.check import NotCovered, check
 from steering.checks.comparison import Comparison, close
 from steering.checks.oracle_ccs import CcsOracle
 from steering.checks.oracle_prism import PrismOracle, discriminability
@@ -51,7 +51,7 @@ def judge_spans(port: Port, case: Spans) -> Iterator[Comparison]:
     model, plain = case.model(port, numbers=False), PlainSpans()
     tokenizer, (texts, spans) = open_model(model)[1], map(list, zip(*map(unbracket, case.prompts), strict=True))
     if case.chat and not tokenizer.chat_template:
-        return
+        raise NotCovered("the model has no chat template")
     layout: dict[str, Any] = {"padding_side": case.padding_side, "chat": case.chat}
     ids, mask = port.call("span_mask", model, texts, spans, **layout)
     exact_ids, exact_mask = plain.span_mask(model, texts, spans, **layout)

@@ -1,10 +1,8 @@
 """Steered logits in a whole model, against one plain forward pass over each row alone: no padding and no cache."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,42 +11,17 @@ from steering.checks.check import NotCovered, check
 from steering.checks.comparison import Comparison, close
 from steering.checks.environment import environment
 from steering.ports import Port, PortRaised
+from steering.ports.precision import EPS32
 
 from .model_cases import Added, Highlighted, OnModel, block_number
+from .model_oracle import Expected, expected, expected_highlighted, log_softmax
 
-# Right float32 implementations differ by under 3e-5 in log-probabilities, and the subtlest known fault by 2e-3.
-TOLERANCE = 2e-4
 RAGGED = (14, 6, 11)
 
 
-def log_softmax(logits: Any) -> np.ndarray:
-    return torch.as_tensor(logits).double().log_softmax(-1).cpu().numpy()
-
-
-@torch.no_grad()
-def plain_pass(
-    model: Any, batch: dict[str, Any], steer: Callable[[torch.Tensor], AbstractContextManager]
-) -> np.ndarray:
-    rows = []
-    for ids, present, mask, more in zip(*batch.values(), strict=True):
-        tokens = torch.tensor(np.r_[ids[present > 0], more][None], device=model.device)
-        with steer(torch.tensor(mask[present > 0][None])):
-            rows.append(log_softmax(model(input_ids=tokens, use_cache=False, logits_to_keep=1 + len(more)).logits[0]))
-    return np.stack(rows)
-
-
-def highlighted_pass(model: str, batch: dict[str, Any], steering: dict[str, Any]) -> np.ndarray:
-    from steering.ports.plain_steering import PlainSteering
-
-    plain = PlainSteering()
-    network, (*learned, gain_k, gain_v, layers) = plain.network(model), steering.values()
-    matrices = plain.matrices(*learned, gain_k=gain_k, gain_v=gain_v, layers=layers)
-    return plain_pass(network, batch, lambda mask: plain.highlighting(network, mask, *matrices))
-
-
 @cache
-def exact_logits(model: str, case: Highlighted) -> np.ndarray:
-    return highlighted_pass(model, case.batch(model), case.steering(model))
+def exact_logits(model: str, case: Highlighted) -> Expected:
+    return expected_highlighted(model, case.batch(model), case.steering(model))
 
 
 def judge_logits(port: Port, case: Highlighted) -> Iterator[Comparison]:
@@ -57,7 +30,7 @@ def judge_logits(port: Port, case: Highlighted) -> Iterator[Comparison]:
     decoding = {"use_cache": case.use_cache, "prefill_chunk": case.prefill_chunk}
     logits = port.call("prism_logits", model, **batch, **steering, **decoding)
     what = "a log-probability" if case.gain_k or case.gain_v else "even at zero gain, a log-probability"
-    yield close(what, log_softmax(logits), exact_logits(model, case), TOLERANCE)
+    yield close(what, log_softmax(logits), *exact_logits(model, case))
 
 
 def judge_generation(port: Port, case: Highlighted) -> Iterator[Comparison]:
@@ -68,11 +41,13 @@ def judge_generation(port: Port, case: Highlighted) -> Iterator[Comparison]:
     decoding = {"new_tokens": case.steps, "num_beams": case.beams, "num_return_sequences": case.returned}
     tokens, claimed = port.call("prism_generate", model, **batch, **steering, **decoding)
     tokens, copies = tokens.astype(int), {name: rows.repeat(case.returned, 0) for name, rows in batch.items()}
-    exact = highlighted_pass(model, copies | {"continuation": tokens[:, :-1]}, steering)
+    exact, tolerance = expected_highlighted(model, copies | {"continuation": tokens[:, :-1]}, steering)
     chosen = np.take_along_axis(exact, tokens[..., None], -1)[..., 0]
-    yield close("the log-probability of a generated token", claimed, chosen, TOLERANCE)
+    # Here the port takes the softmax, and a float32 running sum may round once for each token of the vocabulary.
+    summing = exact.shape[-1] * EPS32 / 2
+    yield close("the log-probability of a generated token", claimed, chosen, max(tolerance, summing))
     if case.beams == case.returned == 1:
-        yield close("the log-probability of the greedy choice", chosen, exact.max(-1), 2 * TOLERANCE)
+        yield close("the log-probability of the greedy choice", chosen, exact.max(-1), 2 * tolerance)
 
 
 def everywhere(*cases: OnModel) -> list[OnModel]:
@@ -243,8 +218,8 @@ def judge_ccs_logits(port: Port, case: Added) -> Iterator[Comparison]:
     logits = port.call(
         "ccs_logits", model, **arguments, vector=vector.astype(np.float32), layer=layer, alpha=case.alpha
     )
-    exact = plain_pass(network, batch, lambda _: plain.adding(network, torch.tensor(vector), layer, case.alpha))
-    yield close("a log-probability", log_softmax(logits), exact, TOLERANCE)
+    exact = expected(network, batch, lambda _: plain.adding(network, torch.tensor(vector), layer, case.alpha))
+    yield close("a log-probability", log_softmax(logits), *exact)
 
 
 @check(

@@ -65,7 +65,7 @@ class PlainSteering(Decoding):
         return padded[:, self.start : self.start + length].repeat_interleave(rows // len(mask), 0)
 
     def edit(self, x: Tensor, marked: Tensor, matrix: Tensor, channel: str) -> Tensor:
-        return reference.edit(x, marked, matrix)
+        return reference.edit(x, marked, matrix.to(x.dtype))
 
     def block(self, model: Any, layer: int) -> torch.nn.Module:
         return sites(model)[layer].block

@@ -127,6 +127,29 @@ def test_a_model_of_the_users_takes_the_place_of_the_tiny_ones(verify, tmp_path)
     assert {result["status"] for result in done.checks.values()} == {"passed"}
 
 
+def test_a_model_that_rounds_badly_raises_no_alarm_and_hides_no_fault(verify, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    from steering.models.tiny import save_tiny
+
+    folder = save_tiny("gpt_neox", tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    head = next(name for name in weights if name.startswith(("embed_out", "lm_head")))
+    weights[head] += 100  # As in GPT-2, all logits share a large term, which the softmax takes away.
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (tmp_path / "weak.py").write_text(
+        "from steering.ports.reference import released\n"
+        "def prism_logits(*inputs, gain_k, **how): return released.prism_logits(*inputs, gain_k=0.9 * gain_k, **how)"
+    )
+    selected = "--model", folder, "--select", "model.decoding,model.batches,model.ccs_steering"
+    assert verify(*selected).returncode == 0
+    assert verify(tmp_path / "weak.py", *selected).checks["model.decoding"]["status"] == "failed"
+
+
+def test_a_float32_softmax_over_a_real_vocabulary_raises_no_alarm(verify):
+    assert verify("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--select", "model.greedy").returncode == 0
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [
