@@ -78,16 +78,13 @@ def _score(method: Method, prompts: list[Prompt], rows: list[tuple[int, Tokens]]
     longest = max(len(tokens) for _, tokens in rows)
     stream = method.start(prompts, method.kit.encode(prompts, longest - 1))
     first = stream.logits.log_softmax(-1).cpu()
-    # Only continuations of several tokens need the model again: one row each, forked from the prompt's cache.
+    # Only continuations of several tokens need the model again.
     stems = list(dict.fromkeys((row, tokens[:-1]) for row, tokens in rows if len(tokens) > 1))
-    later = {}
-    if stems:
-        stream.keep(torch.tensor([row for row, _ in stems]))
-        padded = torch.tensor([stem + stem[-1:] * (longest - 1 - len(stem)) for _, stem in stems])
-        later = dict(zip(stems, stream.feed(padded).log_softmax(-1).cpu(), strict=True))
+    branched = stream.branch(stems) if stems else []
+    later = {stem: logits.log_softmax(-1).cpu() for stem, logits in zip(stems, branched, strict=True)}
     scores = []
     for row, tokens in rows:
-        steps = list(zip([first[row], *later.get((row, tokens[:-1]), [])], tokens, strict=False))
+        steps = list(zip([first[row], *later.get((row, tokens[:-1]), [])], tokens, strict=True))
         score = sum(method.finite(logprobs[token]).item() for logprobs, token in steps)
         scores.append((score, all(logprobs[token] == logprobs.max() for logprobs, token in steps)))
     return scores

@@ -102,7 +102,7 @@ class _BiasedStream(ModelStream):
 
     def _forward(self, ids: Tensor, positions: Tensor, logits: int) -> Tensor:
         # Tokens that come after the prompt keep their attention.
-        others = nn.functional.pad(self._others, (0, self._attention.shape[1] - self._others.shape[1]))
+        others = nn.functional.pad(self._others, (0, self._attention.shape[-1] - self._others.shape[1]))
         with ExitStack() as hooks:
             for layer, bias in self.biases.items():
                 hook = partial(_add_bias, bias[:, None, None] * others[:, None, None, :])

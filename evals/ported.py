@@ -85,7 +85,7 @@ class Ported:
             raise SteeringError(f"the port {self.port.name} failed: {error}; run `steering verify` on it") from None
 
 
-class _PortStream:
+class _PortStream(Stream):
     """A port keeps no cache between calls, so each call reads the prompts again."""
 
     def __init__(self, logits: Callable[[Batch, Tensor], Tensor], batch: Batch) -> None:

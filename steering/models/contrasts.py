@@ -16,7 +16,7 @@ from ..reference import Contrast, Profile
 from .capture import capture, observing, right_padded
 from .pairs import Pairs, Reading, Triplet, read_pairs, triplets
 from .sharding import batched, total
-from .sites import Site, check_window, decoder, sites
+from .sites import Site, check_window, decoder, sites, takes_own_mask
 
 # Tokens in a batch, before sharing. Enough for fast matrix products; attention over the batch is quadratic.
 _BATCH_TOKENS = 640
@@ -76,11 +76,9 @@ def _measure(model: Any, channels: Sequence[Site], pairs: list[list[Triplet]]) -
 
 
 def _can_share(config: Any, readings: list[Reading]) -> bool:
-    """A mask of our own needs an attention that takes one, and would override a sliding window."""
     longest = max(len(reading.ids) for reading in readings)
-    window = getattr(config, "sliding_window", None) or longest
     # Sharing pays while the texts are short: it makes one long sequence of them.
-    return config._attn_implementation in ("sdpa", "eager") and longest <= min(window, _BATCH_TOKENS)
+    return longest <= _BATCH_TOKENS and takes_own_mask(config, longest)
 
 
 def _as_tree(readings: list[Reading], dtype: torch.dtype) -> _Packed:

@@ -123,6 +123,12 @@ def cache_argument(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def takes_own_mask(config: Any, tokens: int) -> bool:
+    """A mask of our own needs an attention that takes one, and would override a sliding window."""
+    window = getattr(config, "sliding_window", None) or tokens
+    return config._attn_implementation in ("sdpa", "eager") and tokens <= window
+
+
 def context_window(model: Any) -> int:
     config = decoder(model).config
     window, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}

@@ -13,6 +13,7 @@ import steering
 from steering import SteeringError
 from steering.evals.answers import answer
 from steering.evals.prompts import GENERATE, LIKELIHOOD, Prompt, Request, generation
+from steering.evals.streams import Batch, ModelStream
 from steering.models.contrasts import learn_contrasts
 from steering.models.hooks import highlight
 from steering.models.loading import load_model
@@ -232,12 +233,24 @@ def test_batch_size_changes_nothing_and_spans_matter(make_method, heads, label):
     assert (abs(first - second) > 1e-3) == (label != "vanilla")
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_uneven_branches_inside_a_sliding_window_equal_whole_passes(family):
+    model, prompts = tiny_model(family), [[5, 6, 7], [8, 9], [4]]
+    ids = torch.tensor([[0] * (3 - len(prompt)) + prompt for prompt in prompts])
+    branches = [(1, (10, 11, 12)), (0, (13,)), (1, (14, 15, 16, 17)), (1, (18, 19))]
+    stream = ModelStream(model, Batch(ids, ids.sign(), ids < 0))
+    for (row, tokens), logits in zip(branches, stream.branch(branches), strict=True):
+        whole = model(torch.tensor([[*prompts[row], *tokens]])).logits[0, -len(tokens) :]
+        torch.testing.assert_close(logits, whole, atol=2e-5, rtol=0)
+
+
 def test_labels_share_one_prefill_and_finished_rows_leave(make_method):
     method, shapes = make_method("prism"), []
     method.identity()
     method.kit.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape)))
     scores(method)
-    assert shapes == [(3, len(TOKENIZER.encode(PROMPTS[0].text))), (6, 3)]
+    assert shapes == [(3, len(TOKENIZER.encode(PROMPTS[0].text))), (3, 4)]
     shapes.clear()
     answer(method, GENERATIONS, 8)
     assert [rows for rows, _ in shapes] == [3, 3, 3, 2, 2, 1, 1]
