@@ -19,6 +19,7 @@ LINES = '{"a": 1, "b": "é"}\n{"a": 2, "b": ""}\n'
         ("array.json", '[\n {"A": 1, " b": "é"},\n {"a": 2, "b": ""}\n]'.encode()),
         ("joined.json", LINES.replace("\n", "").encode()),
     ],
+    ids=["bom", "zipped", "array", "joined"],  # gzip's bytes hold the time, and xdist's workers must agree on ids
 )
 def test_variants_read_like_the_clean_file(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
