@@ -7,10 +7,17 @@ import pytest
 
 # The tests run one process a core; torch's own threads would fight over them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Each shape runs once or twice, so optimising it costs more than it saves.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no core waits for one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_manual.py")
 
 
 def pytest_runtest_setup(item):

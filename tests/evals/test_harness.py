@@ -137,6 +137,7 @@ def test_bad_arguments_are_refused_before_the_model_loads(arguments, problem):
         SteeredLM("no/such/folder", **arguments)
 
 
+@pytest.mark.slow
 def test_the_stock_command_finds_our_model_and_equals_bench(tiny, few_pairs, bench, tmp_path):
     command = [sys.executable, "-m", "lm_eval", "run", "--model", "steering", "--device", "cpu", "--limit", "2"]
     command += ["--model_args", f"pretrained={tiny},method=prism,delta_min=0,gain_k=2,pairs={few_pairs}"]

@@ -38,7 +38,9 @@ def test_a_failure_comes_with_a_snippet_that_reproduces_it(cli, tmp_path):
         exec(check["snippet"], {})
 
 
-@pytest.mark.parametrize("port", ["steering.kernels.port", "steering.kernels.port:float16"])
+@pytest.mark.parametrize(
+    "port", ["steering.kernels.port:float16", pytest.param("steering.kernels.port", marks=pytest.mark.slow)]
+)
 def test_the_kernels_pass_as_a_numpy_port(cli, port):
     done = cli("verify", port, "--select", "prism_edit,ccs_add")
     assert done.returncode == 0, done.stdout

@@ -3,11 +3,16 @@
 import importlib
 import pkgutil
 from functools import cache
+from unittest.mock import patch
 
 from steering.checks.activation import SUITES
+from steering.checks.check import Check
 from steering.checks.diagnosis import diagnose
 from steering.checks.search import Search
 from steering.faults import as_port, catalogue
+
+# Each whole-model fault is compared with the same suspects on the same cases, so a suspect runs a case once.
+SUSPECTS_TRIALS = {}
 
 
 @cache
@@ -29,7 +34,18 @@ def first_failure(port, functions, examples=0):
 
 
 def names_given(port, check, case):
-    return [fault["name"] for fault in diagnose(port, all_checks(), check, case)]
+    attempt = Check.attempt
+
+    def remembered(check, tried, case):
+        if tried is port or check.group != "model":
+            return attempt(check, tried, case)
+        key = check.id, case, tried.name, tried.profile, tried.precision, tried.unsupported
+        if key not in SUSPECTS_TRIALS:
+            SUSPECTS_TRIALS[key] = attempt(check, tried, case)
+        return SUSPECTS_TRIALS[key]
+
+    with patch.object(Check, "attempt", remembered):
+        return [fault["name"] for fault in diagnose(port, all_checks(), check, case)]
 
 
 def table_row(fault, check):

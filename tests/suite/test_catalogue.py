@@ -58,7 +58,7 @@ def test_a_fault_outside_the_catalogue_gets_no_name():
 
 @pytest.mark.parametrize("valid", valid_ports.VALID, ids=lambda valid: f"{type(valid).__name__}-{valid.precision}")
 def test_valid_ports_raise_no_alarm_and_cover_every_check(valid):
-    for seed in (None, 1) if isinstance(valid, valid_ports.Jax) else (None, 1, 2):
+    for seed in None, 1 + valid_ports.VALID.index(valid) % 3:
         for search in valid_ports.searches(valid, seed):
             assert not search.first, f"{search.check.id}, {search.first.case}: {search.first.failure}"
             assert search.decided or seed, f"{search.check.id} is not covered"

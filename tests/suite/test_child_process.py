@@ -21,7 +21,7 @@ SOURCE = Path(__file__).parents[2] / "docs" / "examples" / "port.c"
 HELLO = """read line; echo '{"protocol": 1, "functions": ["ccs_add", "prism_edit", "ccs_fit"]}'"""
 
 
-def compiled(folder, old, new):
+def compiled(folder, old="", new=""):
     (folder / "port.c").write_text(SOURCE.read_text().replace(old, new))
     subprocess.run(["cc", "-O3", "-o", folder / "port", folder / "port.c", "-lm"], check=True)
     return shlex.quote(str(folder / "port"))
@@ -41,6 +41,12 @@ def has_ended(pid_file):
     except psutil.NoSuchProcess:
         return True
     return False
+
+
+@pytest.mark.slow
+def test_the_c_port_passes_every_check(cli, tmp_path):
+    done = cli("verify", "--exec", compiled(tmp_path))
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_faulty_c_port_is_shrunk_and_named(cli, tmp_path):

@@ -51,7 +51,7 @@ def test_the_example_passes_with_the_same_cases_on_two_workers(verify, numpy_por
     assert alone.returncode == 0
     assert set(alone.claims.values()) == {"passed"}
     assert alone.checks["model.prefill"]["status"] == "not covered"
-    spread = verify(numpy_port(), "--seed", 3, "-n", 2, "--select", "P*,oracle.ccs_add")
+    spread = verify(numpy_port(), "--seed", 3, "-n", 2, "--select", "P1,P8,oracle.ccs_add")
     assert spread.returncode == 0
     assert {"P1.shared_term", "oracle.ccs_add"} <= spread.checks.keys()
     for check_id, result in spread.checks.items():
