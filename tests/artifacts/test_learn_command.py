@@ -42,7 +42,8 @@ def test_the_command_learns_what_the_library_does(kind, cli, arguments, learned,
     check_same(tmp_path / "new" / "artifact", learned[kind])
 
 
-@pytest.mark.parametrize("kind", ["prism", pytest.param("ccs", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["prism", "ccs"])
 def test_two_processes_learn_what_one_does(kind, arguments, learned, check_same, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -56,7 +56,7 @@ def test_every_task_has_its_file():
     assert {path.stem for path in YAML.glob("*.yaml")} == {*TASKS, "prompt_highlighting"}
 
 
-@pytest.mark.parametrize("protocol", ["default", "released"])
+@pytest.mark.parametrize("protocol", ["default", pytest.param("released", marks=pytest.mark.slow)])
 def test_vanilla_and_zero_gain_equal_the_stock_model(tiny, steered, bench, protocol):
     group, metadata = ["prompt_highlighting"], {"protocol": protocol}
     stock = evaluate(HFLM(tiny, **CPU), group, metadata)

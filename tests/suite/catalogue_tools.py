@@ -11,7 +11,7 @@ from steering.checks.diagnosis import diagnose
 from steering.checks.search import Search
 from steering.faults import as_port, catalogue
 
-# Each whole-model fault is compared with the same suspects on the same cases, so a suspect runs a case once.
+# Each fault of a function is compared with the same suspects on the same cases, so a suspect runs a case once.
 SUSPECTS_TRIALS = {}
 
 
@@ -37,7 +37,7 @@ def names_given(port, check, case):
     attempt = Check.attempt
 
     def remembered(check, tried, case):
-        if tried is port or check.group != "model":
+        if tried is port:
             return attempt(check, tried, case)
         key = check.id, case, tried.name, tried.profile, tried.precision, tried.unsupported
         if key not in SUSPECTS_TRIALS:

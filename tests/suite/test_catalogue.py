@@ -15,6 +15,9 @@ from steering.ports.protocol import PROFILES, SIGNATURES
 from steering.properties.cases import Classes, Triplet
 
 DOCS = Path(__file__).parents[2] / "docs"
+VALID = {f"{type(valid).__name__}-{valid.precision}": valid for valid in valid_ports.VALID}
+# Every port gets the pinned cases. Without --slow, one of each library gets drawn cases too.
+QUICK_SEEDS = {"Numpy-float16": 1, "Torch-bfloat16": 2, "Jax-float32": 3}
 
 
 @pytest.mark.parametrize("fault", catalogue(), ids=lambda fault: fault.__name__)
@@ -56,12 +59,18 @@ def test_a_fault_outside_the_catalogue_gets_no_name():
     assert names_given(port, *first_failure(port, ["ccs_fit"])) == []
 
 
-@pytest.mark.parametrize("valid", valid_ports.VALID, ids=lambda valid: f"{type(valid).__name__}-{valid.precision}")
-def test_valid_ports_raise_no_alarm_and_cover_every_check(valid):
-    for seed in None, 1 + valid_ports.VALID.index(valid) % 3:
-        for search in valid_ports.searches(valid, seed):
-            assert not search.first, f"{search.check.id}, {search.first.case}: {search.first.failure}"
-            assert search.decided or seed, f"{search.check.id} is not covered"
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        pytest.param(name, seed, marks=() if seed in (None, QUICK_SEEDS.get(name)) else pytest.mark.slow)
+        for name in VALID
+        for seed in (None, 1, 2, 3)
+    ],
+)
+def test_valid_ports_raise_no_alarm_and_cover_every_check(name, seed):
+    for search in valid_ports.searches(VALID[name], seed):
+        assert not search.first, f"{search.check.id}, {search.first.case}: {search.first.failure}"
+        assert search.decided or seed, f"{search.check.id} is not covered"
 
 
 @pytest.mark.parametrize(

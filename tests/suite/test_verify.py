@@ -35,21 +35,28 @@ def verify(cli, tmp_path):
     return call
 
 
-def test_the_reference_passes_offline_whatever_the_folder_holds(tmp_path):
+@pytest.mark.parametrize("chosen", ["--select P1,P9,C1,C6,model.beam_search", pytest.param("", marks=pytest.mark.slow)])
+def test_the_reference_passes_offline_whatever_the_folder_holds(tmp_path, chosen):
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\npython_files = none\n")
     (tmp_path / "conftest.py").write_text("raise SystemExit('read the conftest')")
     before = set(tmp_path.iterdir())
-    done = run("-m", "steering", "verify", "--require", cwd=tmp_path, HF_HUB_OFFLINE="1", PYTEST_ADDOPTS="-k nothing")
+    command = "-m", "steering", "verify", "--require", *chosen.split()
+    done = run(*command, cwd=tmp_path, HF_HUB_OFFLINE="1", PYTEST_ADDOPTS="-k nothing")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "0 failed, 0 not covered" in done.stdout
     assert all(f"\n{claim} " in done.stdout for claim in ("P1", "P9", "C1", "C6", "model.beam_search"))
     assert set(tmp_path.iterdir()) == before
 
 
+@pytest.mark.slow
+def test_the_example_passes_every_claim(verify, numpy_port):
+    done = verify(numpy_port(), "--seed", 3)
+    assert (done.returncode, set(done.claims.values())) == (0, {"passed"})
+
+
 def test_the_example_passes_with_the_same_cases_on_two_workers(verify, numpy_port):
-    alone = verify(numpy_port(), "--seed", 3)
+    alone = verify(numpy_port(), "--seed", 3, "--select", "P1,P8,oracle.ccs_add,model.prefill")
     assert alone.returncode == 0
-    assert set(alone.claims.values()) == {"passed"}
     assert alone.checks["model.prefill"]["status"] == "not covered"
     spread = verify(numpy_port(), "--seed", 3, "-n", 2, "--select", "P1,P8,oracle.ccs_add")
     assert spread.returncode == 0
@@ -127,6 +134,7 @@ def test_a_model_of_the_users_takes_the_place_of_the_tiny_ones(verify, tmp_path)
     assert {result["status"] for result in done.checks.values()} == {"passed"}
 
 
+@pytest.mark.slow
 def test_a_model_that_rounds_badly_raises_no_alarm_and_hides_no_fault(verify, tmp_path):
     from safetensors.torch import load_file, save_file
 
