@@ -54,11 +54,12 @@ def test_the_example_passes_every_claim(verify, numpy_port):
     assert (done.returncode, set(done.claims.values())) == (0, {"passed"})
 
 
-def test_the_example_passes_with_the_same_cases_on_two_workers(verify, numpy_port):
-    alone = verify(numpy_port(), "--seed", 3, "--select", "P1,P8,oracle.ccs_add,model.prefill")
+@pytest.mark.parametrize("claims", ["P1,P8", pytest.param("P*", marks=pytest.mark.slow)])
+def test_the_example_passes_with_the_same_cases_on_two_workers(verify, numpy_port, claims):
+    alone = verify(numpy_port(), "--seed", 3, "--select", f"{claims},oracle.ccs_add,model.prefill")
     assert alone.returncode == 0
     assert alone.checks["model.prefill"]["status"] == "not covered"
-    spread = verify(numpy_port(), "--seed", 3, "-n", 2, "--select", "P1,P8,oracle.ccs_add")
+    spread = verify(numpy_port(), "--seed", 3, "-n", 2, "--select", f"{claims},oracle.ccs_add")
     assert spread.returncode == 0
     assert {"P1.shared_term", "oracle.ccs_add"} <= spread.checks.keys()
     for check_id, result in spread.checks.items():
