@@ -22,6 +22,11 @@ def changes(old: Results, new: Results, margin: float) -> list[Change]:
     new_rows, tested = {_name(row): row for row in new["rows"]}, []
     for row in old["rows"]:
         task = row["task"]
+        if row["share"] and margin >= 1:
+            raise SteeringError(
+                f"{_name(row)} lies between 0 and 1, so it can never fall by more than a margin of {margin:g}; "
+                f"for {margin:g} points, give --margin {margin / 100:g}"
+            )
         before, after = old["tasks"][task], new["tasks"].get(task)
         if after and before["data_hash"] != after["data_hash"]:
             raise _not_comparable(f"they read other data for {task}", "--data")

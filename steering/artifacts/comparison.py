@@ -10,7 +10,7 @@ from ..errors import SteeringError
 from .audit_heads import Heads
 from .audit_subject import Subject
 from .authors import other_half
-from .comparison_heads import HeadComparison, compare_heads
+from .comparison_heads import HeadComparison, compare_heads, unmatched
 from .comparison_rounding import FLOOR
 
 
@@ -90,12 +90,12 @@ def _compare_channels(first: dict[str, Heads], second: dict[str, Heads], notes: 
     }
     if not pairs:
         raise SteeringError("the files share no channel or no layer; use files of the same layers, or give --model")
-    not_compared = []
+    heads, not_compared = [compare_heads(name, place, *pair) for (name, place), pair in pairs.items()], []
     for which, own, other in (("first", first, second), ("second", second, first)):
+        # A channel is steered only when it is given a gain, but every layer of a file is steered by default.
         not_compared += [f"the {name} heads, which only the {which} file has" for name in own if name not in other]
-        if layers := sorted({layer for layer, _ in own[shared[0]].keys() - other[shared[0]].keys()}):
-            not_compared.append(f"layers {', '.join(map(str, layers))}, which only the {which} file has")
-    heads = [compare_heads(name, place, *pair) for (name, place), pair in pairs.items()]
+        for name in shared:
+            heads += [unmatched(name, at, head, which) for at, head in own[name].items() if at not in other[name]]
     if not any(head.cut for pair in pairs.values() for head in pair):
         notes.append(
             "neither file holds spectra, so a tie or a rank on its threshold cannot be told from a fault, and small "

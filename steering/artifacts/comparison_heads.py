@@ -39,6 +39,13 @@ def compare_heads(channel: str, place: tuple[int, int], first: Head, second: Hea
     return HeadComparison(channel, *place, ranks, weights, largest, mean, difference(first, second))
 
 
+def unmatched(channel: str, place: tuple[int, int], head: Head, which: str) -> HeadComparison:
+    """A head that only the "first" or "second" file has. The other leaves it alone, as if it were gated."""
+    order = 1 if which == "first" else -1
+    found = None if head.gated else f"in the {which} file only"
+    return HeadComparison(channel, *place, (head.rank, 0)[::order], (head.weight, 0.0)[::order], None, None, found)
+
+
 def difference(first: Head, second: Head) -> str | None:
     """The first way in which the heads differ by more than rounding."""
     if not (first.finite and second.finite):

@@ -53,6 +53,12 @@ def test_a_run_passes_against_itself_and_fails_without_steering(compare, results
     assert compare(off, results).returncode == compare(results, off, "--margin", 0.9).returncode == 0
 
 
+@pytest.mark.parametrize("margin", [1, 5])
+def test_a_margin_under_which_nothing_could_fail_is_refused(compare, results, margin):
+    done = compare(results, results, "--margin", margin)
+    assert done.returncode == 2 and f"--margin {margin / 100}" in done.stderr
+
+
 def test_the_correction_counts_the_metrics(compare, results):
     # Four losses in 24 cases: t = −2.0 against the margin, so p = 0.028 alone and 0.11 among four metrics.
     old, new = (rescored(results, "prism", "efficacy", [0] * lost + [1] * (24 - lost)) for lost in (0, 4))

@@ -26,13 +26,19 @@ def nudged_gamma(sigma, rank):
     return share - 1e-7, share + 1e-7
 
 
-def test_only_what_both_files_hold_is_compared(fresh, as_authors, inspect):
+def test_a_layer_that_only_one_file_steers_is_a_difference(fresh, as_authors, inspect):
     entries = as_authors(prism := fresh("prism"))
-    late = entries | {"layers": [-1, -2], **{name: entries[name][[3, 2]] for name in ("proj", "norm_diffs")}}
-    run = inspect(prism, late)
-    assert run.returncode == 0 and "EQUAL: all 4 shared heads" in run.stdout
-    assert "value heads, which only the first" in run.stdout and "layers 0, 1, which only the first" in run.stdout
-    assert len(inspect(prism, late | {"layers": [2, 3]}).differing) == 4
+
+    def with_layers(*layers):
+        return entries | {"layers": list(layers), **{name: entries[name][[*layers]] for name in ("proj", "norm_diffs")}}
+
+    run = inspect(prism, with_layers(-1, -2, 1))  # Layer 0 has no signal.
+    assert run.returncode == 0 and "EQUAL: all 8 shared heads" in run.stdout
+    assert "value heads, which only the first" in run.stdout
+    run = inspect(prism, with_layers(-1, -2))
+    assert run.returncode == 1 and run.differing == {("key", 1, head): "in the first file only" for head in (0, 1)}
+    assert set(inspect(with_layers(3), prism).differing.values()) == {"in the second file only"}
+    assert len(inspect(prism, with_layers(1, 3, 2) | {"layers": [1, 2, 3]}).differing) == 4
 
 
 def test_an_independent_run_is_equal_and_a_run_on_other_pairs_is_not(inspect, tmp_path):
