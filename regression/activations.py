@@ -5,8 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from .model_cases import STORY
-
 PATH = Path(__file__).with_name("data") / "activations.npz"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Channel, layer and KV head: one without signal, one with outlier channels, and two that the published δ_min keeps.
@@ -14,6 +12,7 @@ HEADS = {"key_0_0": (0, 0, 0), "key_18_2": (0, 18, 2), "key_21_0": (0, 21, 0), "
 PAIR_COUNT, BLOCK, CHANNELS = 40, 15, 96
 
 # Model-written.
+STORY = "Ann left Paris in the spring, and she lives in Oslo with a cat and an old dog."
 _FEELINGS = [
     ("I am thrilled about the {}.", "The {} made my whole week!", "What a wonderful {} that was.", "We loved the {}."),
     ("I am furious about the {}.", "The {} was an insult to all of us.", "How dare they cancel the {}!"),

@@ -1,5 +1,6 @@
 """A check: one sentence, the cases to try it on, and a body that yields comparisons."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 from hypothesis.strategies import SearchStrategy
 
-from ..ports import Call, Port, PortError
+from ..ports import Call, Port, PortDeclined, PortError, PortStarved
 from .comparison import Comparison
+from .environment import environment
 
 Body = Callable[[Port, Any], Iterable[Comparison]]
 
@@ -25,8 +27,20 @@ class Trial:
     case: Any
     calls: list[Call] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
+    resolutions: list[float] = field(default_factory=list)
     failure: Comparison | PortError | None = None
     skipped: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return not (self.failure or self.skipped)
+
+    @property
+    def symptom(self) -> str:
+        """Tells wrong numbers from a crash, and one crash from another."""
+        if isinstance(self.failure, PortError):
+            return re.sub(r"[\d.]+|\[.*?\]|/\S+", "", str(self.failure))[:80]
+        return "wrong result" if self.failure else ""
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,8 @@ class Check:
     strategy: SearchStrategy[Any] | None
     # What a port may declare as unsupported.
     features: Sequence[str]
+    # How many cases a default run draws.
+    draws: int = 20
 
     @property
     def group(self) -> str:
@@ -63,15 +79,18 @@ class Check:
                     if not comparison.holds:
                         trial.failure = comparison
                         break
+                    trial.resolutions += [comparison.resolution] if comparison.resolution else []
+        except (NotCovered, PortDeclined) as reason:
+            trial.skipped = str(reason)
+        except PortStarved:
+            raise
         except PortError as error:
             trial.failure = error
-        except NotCovered as reason:
-            trial.skipped = str(reason)
         return trial
 
     def replay(self, port: Port, case: Any) -> None:
         """Raises as the check failed: with the port's own traceback, or with expected against actual."""
-        if failure := self.attempt(port, case).failure:
+        if failure := self.attempt(replace(port, model=port.model or environment.model), case).failure:
             raise failure if isinstance(failure, PortError) else AssertionError(failure)
 
 
@@ -82,6 +101,7 @@ def check(
     pinned: Sequence[Any],
     strategy: SearchStrategy[Any] | None = None,
     features: Sequence[str] = (),
+    draws: int = 20,
 ) -> Callable[[Body], Any]:
     """Makes a pytest test of a body, whose docstring is the statement. A case that yields nothing is no coverage."""
 
@@ -90,7 +110,7 @@ def check(
             request.getfixturevalue("run_check")(test.check)  # type: ignore[attr-defined]
 
         statement = " ".join(str(body.__doc__).split())
-        test.__dict__["check"] = Check(id, statement, body, function, pinned, strategy, features)
+        test.__dict__["check"] = Check(id, statement, body, function, pinned, strategy, features, draws)
         test.__name__, test.__module__, test.__doc__ = body.__name__, body.__module__, body.__doc__
         return test
 

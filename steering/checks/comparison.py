@@ -14,6 +14,8 @@ class Comparison:
     error: float
     tolerance: float
     measure: str
+    # For a steered model: the smallest fraction of the steering's effect that this comparison could show.
+    resolution: float | None = None
 
     @property
     def holds(self) -> bool:

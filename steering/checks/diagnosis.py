@@ -9,34 +9,59 @@ from ..ports import Call, Port, PortError, PortLost
 from ..ports.precision import EPSILON
 from .check import Check, Trial
 from .comparison import norm
+from .investigation import Finding
 
-# The groups whose pinned cases span all kinds of input.
-PROBES = ("oracle", "model")
 # A wrong name misleads more than none: of the cases that either fails, this share must come out alike.
 AGREEMENT = 0.75
 
 Probe = tuple[Check, Trial]
+Suspect = tuple[dict[str, str], Port]
 
 
 def diagnose(port: Port, checks: Sequence[Check], failed: Check, case: Any) -> list[dict[str, str]]:
-    """The faults that fit best, as name, cause and mend; none if none fits well."""
+    """The faults of an array function that fit best, as name, cause and mend; none if none fits well."""
     from ..faults import suspects
 
-    candidates = suspects(str(failed.function), port)
-    if not candidates:
+    if not (candidates := suspects(str(failed.function), port)):
         return []
-    related = [each for each in checks if each.function == failed.function and each.group in PROBES]
-    # A whole-model case stands once for each of three families, so every second one still leaves each of them.
-    stride = 2 if failed.group == "model" else 1
-    cases = [(each, pinned) for each in related if not each.obstacle(port) for pinned in each.pinned[::stride]]
-    probes = [(each, each.attempt(port, one)) for each, one in [*cases, (failed, case)]]
+    # The oracle's pinned cases span all kinds of input.
+    related = [each for each in checks if each.function == failed.function and each.group == "oracle"] or [failed]
+    cases = [*((each, pinned) for each in related for pinned in each.pinned), (failed, case)]
+    return _names(_best(candidates, [(each, each.attempt(port, one)) for each, one in cases], AGREEMENT))
+
+
+def name_finding(port: Port, checks: Sequence[Check], finding: Finding) -> list[dict[str, str]]:
+    """The same for one trigger of a whole-model function. The port may have other faults too."""
+    from ..faults import suspects
+
+    if finding.history:
+        return []
+    check = finding.check
+    neighbours = [each.neighbour for each in finding.conditions if each.neighbour.passed]
+    fitting = _best(suspects(str(check.function), port), [(check, each) for each in (finding.smallest, *neighbours)], 1)
+    if len(fitting) > 1:  # The first cases of each check tell most faults apart.
+        related = [each for each in checks if each.function == check.function and not each.obstacle(port)]
+        cases = [(each, case.fitted(port)) for each in related for case in each.pinned[:4] if not case.then]
+        probes = [(each, each.attempt(port, case)) for each, case in cases]
+        agreed = [
+            sum(_same(trial, each.attempt(suspect, trial.case), port) for each, trial in probes)
+            for _, suspect in fitting
+        ]
+        fitting = [each for each, count in zip(fitting, agreed, strict=True) if count == max(agreed)]
+    return _names(fitting)
+
+
+def _names(suspects: list[Suspect]) -> list[dict[str, str]]:
+    return [fault for fault, _ in suspects[:3]]
+
+
+def _best(candidates: list[Suspect], probes: list[Probe], least: float) -> list[Suspect]:
     if any(isinstance(trial.failure, PortLost) for _, trial in probes):
         return []
     failing = [probe for probe in probes if probe[1].failure]
     passing = [probe for probe in probes if not probe[1].failure]
     scores = [_agreement(suspect, failing, passing) for _, suspect in candidates]
-    best = max(*scores, AGREEMENT)
-    return [fault for (fault, _), score in zip(candidates, scores, strict=True) if score == best][:3]
+    return [each for each, score in zip(candidates, scores, strict=True) if score == max(*scores, least)]
 
 
 def _agreement(suspect: Port, failing: list[Probe], passing: list[Probe]) -> float:
@@ -47,23 +72,23 @@ def _agreement(suspect: Port, failing: list[Probe], passing: list[Probe]) -> flo
             return 0.0
         theirs = check.attempt(suspect, trial.case)
         if trial.failure:
-            possible -= not _alike(trial, theirs, EPSILON[suspect.precision])
+            possible -= not _same(trial, theirs, suspect)
         else:
             cases += bool(theirs.failure)
     return possible / cases
 
 
-def _alike(ours: Trial, theirs: Trial, epsilon: float) -> bool:
-    """Whether the two are much nearer to each other than the port is to being right."""
+def _same(ours: Trial, theirs: Trial, port: Port) -> bool:
+    """Whether both pass, or are much nearer to each other than the port is to being right."""
     if ours.failure is None or theirs.failure is None:
-        return False
+        return ours.failure is theirs.failure
     if isinstance(ours.failure, PortError) or isinstance(theirs.failure, PortError):
         return str(ours.failure) == str(theirs.failure)
     if len(ours.calls) != len(theirs.calls) or ours.failure.what != theirs.failure.what:
         return False
     if ours.failure.actual.shape != theirs.failure.actual.shape:
         return False
-    error = norm(ours.failure.actual - ours.failure.expected)
+    error, epsilon = norm(ours.failure.actual - ours.failure.expected), EPSILON[port.precision]
     if norm(ours.failure.actual - theirs.failure.actual) > 0.1 * error + 2 * epsilon * norm(ours.failure.actual):
         return False
     # The first wrong comparison may be a bare rank, which many faults share.
@@ -75,4 +100,6 @@ def _observable(call: Call) -> np.ndarray:
     results = list(call.results.values())
     if call.function in ("prism_fit", "prism_learn"):
         results = [weight[..., None, None] * each for each, weight in zip(results[::2], results[1::2], strict=True)]
+    if call.function.endswith("logits"):  # A port may give log-probabilities.
+        results = [each - each.mean(-1, keepdims=True) for each in results]
     return np.concatenate([np.zeros(0), *(each.ravel() for each in results)])

@@ -12,8 +12,8 @@ import pytest
 
 from ..errors import SteeringError
 from .activation import SUITES
-from .run import Run
-from .verdict import Verdict
+from .run import Run, unfinished
+from .verdict import Result, Verdict
 
 
 def verify(run: Run, *, workers: str = "0", fail_fast: bool = False) -> Verdict:
@@ -27,14 +27,16 @@ def verify(run: Run, *, workers: str = "0", fail_fast: bool = False) -> Verdict:
         if workers != "0":
             arguments += ["-p", "xdist.plugin", "-n", workers, *_flags(run)]
             variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
-        with patch.dict(os.environ, variables), contextlib.closing(run.port):
+        with patch.dict(os.environ, variables), contextlib.closing(run.investigation):
             status = pytest.main(arguments, plugins=[run])
-    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
-        raise SteeringError(f"--select {run.options.select} matches no check id, group or port function")
+    if run.misuse:
+        raise SteeringError(run.misuse)
     if "KeyboardInterrupt" in log.getvalue() and status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
-    if status != pytest.ExitCode.OK and not run.verdict.failures:
-        raise RuntimeError(f"pytest could not run the checks:\n{log.getvalue()}")
+    if (status != pytest.ExitCode.OK and run.verdict.passed) or not run.verdict.checks:
+        run.verdict.checks.append(
+            unfinished(Result("pytest", "The checks run.", "not covered"), log.getvalue()[-2000:])
+        )
     return run.verdict
 
 

@@ -1,10 +1,12 @@
 """The options of `pytest --pyargs steering.properties`, and the verdict at its end."""
 
 import dataclasses
+from collections.abc import Generator
 
 import pytest
 
 from ..errors import SteeringError
+from ..supervisor import leave
 from .run import Options, Run
 
 RUN = "steering-run"
@@ -21,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if not any(isinstance(plugin, Run) for plugin in config.pluginmanager.get_plugins()):
         values = {option.name: config.getoption(f"steering_{option.name}") for option in dataclasses.fields(Options)}
+        values["kernels"] |= "kernel" in config.option.keyword
         try:
             config.pluginmanager.register(Run(Options(**values)), RUN)
         except SteeringError as error:
@@ -30,6 +33,16 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     from ..reports.terminal import summary
 
-    if run := config.pluginmanager.get_plugin(RUN):
+    if (run := config.pluginmanager.get_plugin(RUN)) and not (config.option.collectonly or run.misuse):
         terminalreporter.section("steering")
         terminalreporter.line(summary(run.verdict).plain)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main() -> Generator[None, int, int]:
+    try:
+        leave(int(status := (yield)))
+    except pytest.UsageError:
+        leave(int(pytest.ExitCode.USAGE_ERROR))
+        raise
+    return status

@@ -2,22 +2,24 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from ..ports import Port
 from .check import Check, Trial
 from .comparison import show
-from .environment import environment
+from .investigation import Finding, ModelSearch
 from .search import Search
-from .verdict import Result
+from .verdict import Result, Trigger
 
 
 def result_of(search: Search) -> Result:
     check, share = search.check, search.share
     result = Result(check.id, check.statement, "passed", check.function, search.decided)
-    result.reason = "; ".join(sorted(search.skipped))
+    result.reason = "; ".join(sorted(search.skipped)[:5])
     if trial := search.smallest:
         result.status, result.reason, result.message = "failed", "", str(trial.failure)
-        result.input, result.snippet = describe_input(trial), _snippet(check, search.port, trial)
+        result.input, result.snippet = describe_input(trial), _snippet(search.port, [(check, trial.case)])
         share = trial.shares[-1] if trial.shares and not isinstance(trial.failure, Exception) else math.inf
     elif not search.decided:
         result.status = "not covered"
@@ -26,6 +28,12 @@ def result_of(search: Search) -> Result:
     elif result.reason:
         result.reason = f"in part: {result.reason}"
     result.share = share if math.isfinite(share) else None
+    if isinstance(search, ModelSearch):
+        result.families = {family: "passed" if passed else "failed" for family, passed in search.families.items()}
+        result.resolution = min(search.resolutions, default=None)
+        result.triggers = [_trigger(search.port, finding) for finding in search.findings]
+        result.behaves_like = [fault for trigger in result.triggers for fault in trigger.behaves_like]
+        result.snippet = next((trigger.snippet for trigger in result.triggers), result.snippet)
     return result
 
 
@@ -39,13 +47,27 @@ def describe_input(trial: Trial) -> str:
     return "\n".join(blocks) or repr(trial.case)
 
 
-def _snippet(check: Check, port: Port, trial: Trial) -> str:
+def _trigger(port: Port, finding: Finding) -> Trigger:
+    trial = finding.smallest
+    return Trigger(
+        function=str(finding.check.function),
+        conditions=finding.sentences or ["fails on the simplest case"],
+        failing=repr(trial.case),
+        passing=[repr(each.neighbour.case) for each in finding.conditions if each.neighbour.passed],
+        message=str(trial.failure),
+        snippet=_snippet(port, [*finding.history, (finding.check, trial.case)]),
+        behaves_like=finding.behaves_like or [],
+    )
+
+
+def _snippet(port: Port, steps: Sequence[tuple[Check, Any]]) -> str:
+    """The last step fails, once the others have run."""
     imports = {f"from steering.ports import {port.opener.partition('(')[0]}"}
-    for each in (check.body, *([type(trial.case)] if dataclasses.is_dataclass(trial.case) else [])):
-        # In a checkout, pytest knows a suite by its folder's name alone.
-        imports.add(f"from steering.{each.__module__.removeprefix('steering.')} import {each.__name__}")
-    lines = [f"port = {port.opener}", f"case = {trial.case!r}", f"{check.body.__name__}.check.replay(port, case)"]
-    if environment.model and check.group == "model":
-        imports.add("from steering.checks.environment import environment")
-        lines.insert(0, f"environment.model = {environment.model!r}")
-    return "\n".join([*sorted(imports), *lines])
+    for check, case in steps:
+        for each in (check.body, *([type(case)] if dataclasses.is_dataclass(case) else [])):
+            # In a checkout, pytest knows a suite by its folder's name alone.
+            imports.add(f"from steering.{each.__module__.removeprefix('steering.')} import {each.__name__}")
+    *earlier, (check, case) = steps
+    lines = [f"port = {port.opener}", *([f"port.model = {port.model!r}"] if port.model else [])]
+    lines += [f"{each.body.__name__}.check.attempt(port, {one!r})" for each, one in earlier]
+    return "\n".join([*sorted(imports), *lines, f"case = {case!r}", f"{check.body.__name__}.check.replay(port, case)"])

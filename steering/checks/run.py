@@ -5,9 +5,9 @@ import os
 import platform
 import sys
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
@@ -16,17 +16,20 @@ import pytest
 import torch
 
 from ..errors import SteeringError
-from ..ports import load_port, start_port
+from ..ports import PortStarved, load_port, start_port
 from ..ports.loading import REFERENCE
 from ..ports.process import TIMEOUT
-from ..ports.protocol import KERNELS
+from ..ports.protocol import KERNELS, describe
 from .check import Check
-from .diagnosis import diagnose
+from .diagnosis import diagnose, name_finding
 from .environment import environment
 from .expected import read_expected_failures
+from .investigation import Investigation, ModelSearch
 from .results import result_of
-from .search import DEEP_EXAMPLES, EXAMPLES, Search
-from .verdict import Result, Verdict
+from .search import DEEP, Search
+from .verdict import Result, Trigger, Verdict
+
+VERDICT = "steering::verdict"
 
 
 @dataclass
@@ -51,36 +54,55 @@ def versions() -> dict[str, str]:
     return {name: version(name) for name in packages} | {"python": platform.python_version()}
 
 
+def unfinished(result: Result, cause: str) -> Result:
+    result.reason, result.finished = f"it could not run: {cause}", False
+    return result
+
+
 class Run:
     def __init__(self, options: Options) -> None:
         if options.port and options.exec is not None:
             raise SteeringError("give either a port or --exec, not both")
-        self.options = options
+        # An unset variable in a script must not fall back on a default, and check the reference or everything.
+        if empty := [name for name, value in vars(options).items() if isinstance(value, str) and not value.strip()]:
+            what = "the port" if empty[0] == "port" else "--" + empty[0].replace("_", "-")
+            raise SteeringError(f"{what} is empty; give a value, or leave it out")
+        self.options, self.selection = options, [each.strip() for each in (options.select or "*").split(",")]
+        if not all(self.selection):
+            raise SteeringError(f"--select {options.select!r} has an empty item; remove the stray comma")
         self.expected = read_expected_failures(Path(options.expected_failures)) if options.expected_failures else {}
         if options.model:
             from ..models.loading import load_config
 
             load_config(options.model)
-        environment.model, environment.require_gpu, environment.facts = options.model, options.require_gpu, {}
+        environment.model, environment.require_gpu, environment.facts = None, options.require_gpu, {}
         if options.kernels and not torch.cuda.is_available():
             os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as the port defines its kernels.
         if options.exec is None:
-            self.port = load_port(options.port or REFERENCE)
+            port = load_port(options.port or REFERENCE)
         else:
-            self.port = start_port(options.exec, options.exec_timeout)
-        depth = "deep" if options.deep else "default"
-        self.verdict = Verdict(self.port.name, self.port.profile, self.port.precision, options.seed, depth, versions())
+            port = start_port(options.exec, options.exec_timeout)
+        self.port = dataclasses.replace(port, model=options.model)
+        self.investigation = Investigation(self.port)
+        depth, own = "deep" if options.deep else "default", port.name.partition(":")[0] == REFERENCE
+        self.verdict = Verdict(port.name, port.profile, port.precision, options.seed, depth, versions())
+        self.verdict.model, self.verdict.reference, self.verdict.warnings = options.model, own, list(port.warnings)
         self.checks: list[Check] = []
         self.diagnoses: dict[str, list[dict[str, str]]] = {}
+        # Known once the checks are collected: the place of each, the ids of those to run, and what is wrong with them.
         self.order: dict[str, int] = {}
-        self.on_result: Callable[[Result], None] = lambda _: None
+        self.due: list[str] = []
+        self.misuse = ""
+        self.under_way = unfinished(Result("pytest", "The checks run.", "not covered"), "the run was cut short")
+        self.on_progress: Callable[[Verdict], None] = lambda _: None
 
     def wants(self, check: Check) -> bool:
         options = self.options
+        if check.id == "kernel.gpu" and options.require_gpu:
+            return True
         if options.select:
-            names = (check.id, check.group, check.function or "")
-            return any(fnmatchcase(name, each.strip()) for each in options.select.split(",") for name in names)
-        brings_kernels = not self.port.name.startswith(REFERENCE) and any(map(self.port.offers, KERNELS))
+            return any(_matches(check, item) for item in self.selection)
+        brings_kernels = not self.verdict.reference and any(map(self.port.offers, KERNELS))
         return (
             check.group != "kernel"
             or options.kernels
@@ -88,20 +110,52 @@ class Run:
             or (brings_kernels and bool(check.function))
         )
 
+    def so_far(self) -> Verdict:
+        return dataclasses.replace(self.verdict, checks=[*self.verdict.checks, self.under_way])
+
     def judge(self, check: Check) -> Result:
-        if obstacle := check.obstacle(self.port):
-            return Result(check.id, check.statement, "not covered", check.function, reason=obstacle)
+        untried = Result(check.id, check.statement, "not covered", check.function, reason=check.obstacle(self.port))
+        if untried.reason:
+            return untried
+
+        def record(result: Result) -> None:
+            self.under_way = result
+            self.on_progress(self.so_far())
+
+        record(unfinished(dataclasses.replace(untried), "the run was cut short"))
+        search: Search = Search(check, self.port)
+        if check.group == "model":
+            search = ModelSearch(check, self.investigation.port, investigation=self.investigation)
+        search.on_failure = lambda _: record(result_of(search))
+        named: list[dict[str, str]] = []
         try:
-            search = Search(check, self.port).run(self.options.seed, DEEP_EXAMPLES if self.options.deep else EXAMPLES)
-            result = result_of(search)
+            search.run(self.options.seed, check.draws * (DEEP if self.options.deep else 1))
             if search.first and check.function and check.id not in self.expected:
-                if not self.diagnoses.get(check.function):
-                    self.diagnoses[check.function] = diagnose(self.port, self.checks, check, search.first.case)
-                result.behaves_like = self.diagnoses[check.function]
-        except Exception:
-            message = f"the check could not finish:\n{traceback.format_exc()}"
-            return Result(check.id, check.statement, "failed", check.function, message=message)
+                record(result_of(search))
+                named = self._diagnose(search)
+        except Exception as error:
+            cause = str(error) if isinstance(error, PortStarved | SteeringError) else describe(error)
+            if not search.first:
+                untried = unfinished(untried, cause)
+                # A library that only the reference needs is no concern of another port's.
+                untried.finished = isinstance(error, ImportError) and not (check.function or self.verdict.reference)
+                return untried
+            search.smallest = search.smallest or search.first
+            self.verdict.warnings.append(f"the diagnosis of {check.id} stopped early: {cause}")
+        result = result_of(search)
+        result.behaves_like += named
         return result
+
+    def _diagnose(self, search: Search) -> list[dict[str, str]]:
+        if isinstance(search, ModelSearch):
+            for finding in search.findings:
+                if finding.behaves_like is None:
+                    finding.behaves_like = name_finding(self.investigation.port, self.checks, finding)
+            return []
+        assert search.first
+        if not self.diagnoses.get(function := str(search.check.function)):
+            self.diagnoses[function] = diagnose(self.port, self.checks, search.check, search.first.case)
+        return self.diagnoses[function]
 
     def apply_policy(self, result: Result) -> None:
         if reason := self.expected.get(result.id):
@@ -109,7 +163,7 @@ class Run:
                 result.status, result.reason = "expected failure", reason
             elif result.status == "passed":
                 result.status, result.message = "failed", f"it passes, so take it off the expected failures ({reason})"
-        if result.status == "not covered" and self.options.require:
+        if result.status == "not covered" and result.finished and self.options.require:
             result.status, result.message = "failed", f"required, but not covered: {result.reason}"
 
     @pytest.fixture
@@ -120,7 +174,8 @@ class Run:
             self.apply_policy(result)
             result.seconds = round(time.perf_counter() - began, 3)
             # Under xdist, this is how a worker's findings reach the process that reports them.
-            findings = {"result": dataclasses.asdict(result), "facts": environment.facts, "order": self.order}
+            known = {"order": self.order, "due": self.due, "misuse": self.misuse}
+            findings = {"result": dataclasses.asdict(result), "facts": environment.facts, "known": known}
             request.node.user_properties.append(("steering", findings))
             if result.status == "failed":
                 pytest.fail(f"{result.id}: {result.statement}\n\n{result.details}", pytrace=False)
@@ -131,27 +186,65 @@ class Run:
 
         return run
 
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
         checks = {item: check for item in items if (check := getattr(getattr(item, "obj", None), "check", None))}
-        self.checks = list(checks.values())
-        self.order = {check.id: index for index, check in enumerate(self.checks)}
-        items[:] = [item for item in items if item not in checks or self.wants(checks[item])]
+        self.order = {check.id: index for index, check in enumerate(checks.values())}
+        if strays := [each for each in self.selection if not any(_matches(check, each) for check in checks.values())]:
+            names = {name for check in checks.values() for name in (check.id, check.group, check.function) if name}
+            hint = "".join(f"; did you mean {each}?" for each in get_close_matches(strays[0], names, 1))
+            self.misuse = f"--select {strays[0]} matches no check id, group or port function{hint}"
+            # One check stays, since under xdist only a result can carry the message.
+            items[:] = [next(iter(checks))] if checks else []
+            self.port = dataclasses.replace(self.port, functions={})
+        else:
+            items[:] = [item for item in items if item not in checks or self.wants(checks[item])]
+        yield  # pytest's own selection, such as -k.
+        self.checks = [checks[item] for item in items if item in checks]
+        self.due = [check.id for check in self.checks]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         findings = dict(report.user_properties).get("steering")
         if isinstance(findings, dict) and report.when == "call":
-            result, self.order = Result(**findings["result"]), findings["order"]
+            result = Result(**findings["result"])
+            result.triggers = [Trigger(**each) for each in findings["result"]["triggers"]]
+            vars(self).update(findings["known"])
             self.verdict.versions |= findings["facts"]
-        elif report.failed and not findings:
+        elif report.failed and not findings and report.nodeid != VERDICT:
             result = Result(report.nodeid, "The test runs to its end.", "failed", message=str(report.longrepr))
         else:
             return
         self.verdict.checks.append(result)
-        self.on_result(result)
+        self.under_way = unfinished(Result("pytest", "The checks run.", "not covered"), "the run was cut short")
+        self.on_progress(self.so_far())
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
+        try:
+            return (yield)
+        finally:
+            if not (hasattr(session.config, "workerinput") or session.config.option.collectonly):
+                self._conclude(session)
+
+    def _conclude(self, session: pytest.Session) -> None:
+        verdict = self.verdict
+        if not verdict.failures and not sys.exception():
+            missing = set(self.due) - {result.id for result in verdict.checks}
+            verdict.checks += [unfinished(Result(each, "", "not covered"), "it gave no result") for each in missing]
+        verdict.checks.sort(key=lambda result: self.order.get(result.id, sys.maxsize))
+        unknown = [check_id for check_id in self.expected if check_id not in self.order]
+        verdict.warnings += [f"the expected failures name {each}, which is no check's id" for each in unknown]
+        if cause := self.misuse or (not verdict.failures and verdict.shortfall):
+            # As a failed test, it sets pytest's exit status and shows in its JUnit file.
+            for phase, outcome in (("setup", "passed"), ("call", "failed"), ("teardown", "passed")):
+                text = cause if outcome == "failed" else None
+                report = pytest.TestReport(VERDICT, ("steering", None, "verdict"), {}, outcome, text, phase)  # type: ignore[arg-type]
+                session.config.hook.pytest_runtest_logreport(report=report)
 
     def pytest_sessionfinish(self) -> None:
-        self.port.close()
-        self.verdict.checks.sort(key=lambda result: self.order.get(result.id, sys.maxsize))
-        unknown = [check_id for check_id in self.expected if check_id not in self.order]
-        self.verdict.warnings = [f"the expected failures name {each}, which is no check's id" for each in unknown]
+        self.investigation.close()
+
+
+def _matches(check: Check, item: str) -> bool:
+    return any(fnmatchcase(name, item) for name in (check.id, check.group, check.function) if name)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import SteeringError, SteeringWarning
+from ..supervisor import leave, supervise
 from .export import export
 from .generate import generate
 from .inspect import inspect
@@ -56,3 +57,13 @@ def main() -> None:
     except SteeringError as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2)
+
+
+def command() -> None:
+    """`main` as a program of its own, whose exit status no port can choose."""
+    supervise()
+    try:
+        main()
+    except SystemExit as stop:
+        leave(stop.code if isinstance(stop.code, int) else 2)
+        raise

@@ -15,7 +15,8 @@ HtmlPath = Annotated[Path | None, typer.Option("--html", dir_okay=False, help="W
 Require = Annotated[bool, typer.Option("--require", help='Count "not covered" as a failure.')]
 
 
-def conclude(verdict: "Verdict", **paths: Path | None) -> NoReturn:
+def report(verdict: "Verdict", **paths: Path | None) -> int:
+    """Prints the verdict, writes its files, and returns the exit status."""
     from rich.console import Console
 
     from ..reports.terminal import failures, summary
@@ -23,4 +24,16 @@ def conclude(verdict: "Verdict", **paths: Path | None) -> NoReturn:
 
     Console(soft_wrap=True).print(failures(verdict) + summary(verdict))
     write_reports(verdict, **paths)
-    raise typer.Exit(0 if verdict.passed else 1)
+    return verdict.exit_status
+
+
+def report_cut_short(verdict: "Verdict", paths: dict[str, Path | None], cause: str, from_outside: bool) -> int:
+    """The last of the verdict's checks was under way when the process ended."""
+    last = verdict.checks[-1]
+    if last.status != "failed" and last.function and not from_outside:
+        last.status, last.message = "failed", f"the port ended the run: the process {cause}"
+    return report(verdict, **paths)
+
+
+def conclude(verdict: "Verdict", **paths: Path | None) -> NoReturn:
+    raise typer.Exit(report(verdict, **paths))

@@ -1,11 +1,16 @@
 import os
 import sys
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from ..errors import SteeringError
-from .verdicts import HtmlPath, JsonPath, JunitPath, MarkdownPath, Require, conclude
+from ..supervisor import leave
+from .verdicts import HtmlPath, JsonPath, JunitPath, MarkdownPath, Require, conclude, report, report_cut_short
+
+if TYPE_CHECKING:
+    from ..checks.verdict import Verdict
 
 
 def verify(
@@ -15,7 +20,7 @@ def verify(
     command: Annotated[str | None, Option("--exec", metavar="COMMAND", help="Run the port as a child process.")] = None,
     exec_timeout: Annotated[float, Option(min=0.1, max=86400, help="Seconds that the child has for an answer.")] = 20.0,
     model: Annotated[str | None, Option(help="Run the whole-model checks on this model, not on tiny ones.")] = None,
-    select: Annotated[str | None, Option(help="Only these check ids, groups or functions: 'P*,ccs_add'.")] = None,
+    select: Annotated[list[str] | None, Option(help="Only these check ids, groups or functions: 'P*,ccs_add'.")] = None,
     seed: Annotated[int, Option(help="Draws other cases.")] = 0,
     deep: Annotated[bool, Option("--deep", help="Draw 15 times as many cases.")] = False,
     kernels: Annotated[bool, Option("--kernels", help="Also test the fused kernels.")] = False,
@@ -40,13 +45,27 @@ def verify(
     from ..checks import engine
     from ..checks.run import Options, Run
 
+    selected = ",".join(select) if select else None
+    # The port may change the working folder.
+    given = {"json": json, "junit": junit, "markdown": markdown, "html": html}
+    paths = {name: path and path.absolute() for name, path in given.items()}
     run = Run(
         Options(
-            port, command, exec_timeout, model, seed, deep, select, kernels, require, require_gpu, expected_failures
+            port, command, exec_timeout, model, seed, deep, selected, kernels, require, require_gpu, expected_failures
         )
     )
-    if sys.stderr.isatty():
-        run.on_result = lambda result: print(f"\r\x1b[K{result.id} {result.status}", end="\r", file=sys.stderr)
-    verdict = engine.verify(run, workers=workers, fail_fast=fail_fast)
-    print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
-    conclude(verdict, json=json, junit=junit, markdown=markdown, html=html)
+
+    def show_progress(so_far: "Verdict") -> None:
+        leave(partial(report_cut_short, so_far, paths))
+        if sys.stderr.isatty():
+            print(f"\r\x1b[K{so_far.checks[-1].id}", end="\r", file=sys.stderr)
+
+    run.on_progress = show_progress
+    try:
+        verdict = engine.verify(run, workers=workers, fail_fast=fail_fast)
+    except KeyboardInterrupt:
+        report(run.so_far(), **paths)
+        raise
+    finally:
+        print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+    conclude(verdict, **paths)

@@ -1,9 +1,10 @@
 """The catalogue of known faults. Each is a port: `steering verify steering.faults.prism_fit:SquaredEnergy`."""
 
+from functools import partial
 from importlib import import_module
 
 from ..ports import Port
-from ..ports.protocol import PROFILES
+from ..ports.declarations import PROFILES
 from .fault import Fault, faults_of
 
 # For each port function, the module of its faults and the right port that they vary. Imported when needed.
@@ -35,7 +36,7 @@ def catalogue(function: str | None = None) -> list[type[Fault]]:
 def as_port(fault: type[Fault], profile: str | None = None, precision: str | None = None) -> Port:
     instance, name = fault(), f"{fault.__module__}:{fault.__name__}"
     instance.profile, instance.precision = profile or fault.profile, precision or fault.precision
-    return Port.of(name, instance, opener=f"load_port({name!r})")
+    return Port.of(name, instance, opener=f"load_port({name!r})", reopen=partial(as_port, fault, profile, precision))
 
 
 def suspects(function: str, port: Port) -> list[tuple[dict[str, str], Port]]:
@@ -49,5 +50,5 @@ def suspects(function: str, port: Port) -> list[tuple[dict[str, str], Port]]:
         mend = f'declare profile = "{other}", or follow `{port.profile}` in D, the gate and the answer tokens'
         found.append(({"name": "other-profile", "cause": cause, "mend": mend}, disguised))
     for _, suspect in found:
-        suspect.unsupported = port.unsupported
+        suspect.unsupported, suspect.limits, suspect.model = port.unsupported, port.limits, port.model
     return found

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..models.sites import LayerSites, Site, decoder, sites
-from ..ports.plain_reading import PlainCcsLearning, PlainPrismLearning, Span
+from ..ports.plain_reading import PlainCcsLearning, PlainPrismLearning
+from ..ports.plain_texts import Span
 from .fault import Fault
 from .wiring import before_key_norm
 
@@ -74,8 +75,8 @@ class OverlappingAnswerTokens(PrismLearning):
 class AnswerTokensAveraged(PrismLearning):
     """an answer's tokens averaged into one row; every token is a row."""
 
-    def answer_rows(self, model: Any, tokenizer: Any, text: str, context: str, answer: str) -> Tensor:
-        return super().answer_rows(model, tokenizer, text, context, answer).mean(-2, keepdim=True)
+    def answer_rows(self, model: Any, ids: list[int], columns: list[int]) -> Tensor:
+        return super().answer_rows(model, ids, columns).mean(-2, keepdim=True)
 
 
 class LearnedBeforeKeyNorm(PrismLearning):

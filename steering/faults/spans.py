@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ports.plain_reading import PlainSpans, Span
+from ..ports.plain_reading import PlainMasks
+from ..ports.plain_texts import Span
 from .fault import Fault
 
 
-class Spans(Fault, PlainSpans):
+class Spans(Fault, PlainMasks):
     spoils = ("span_mask",)
 
 
@@ -37,29 +38,29 @@ class SpanEndIncluded(Spans):
 class FirstSpanOnly(Spans):
     """only a text's first span highlighted; loop over all."""
 
-    def locate(self, spans: list[Span], text: str, whole: str) -> list[Span]:
-        return super().locate(spans[:1], text, whole)
+    def locate(self, spans: list[Span], text: str, whole: str, frame: list[str]) -> list[Span]:
+        return super().locate(spans[:1], text, whole, frame)
 
 
 class SpanFoundByText(Spans):
     """the span found again by its text, so an earlier copy is highlighted; keep the offsets."""
 
-    def locate(self, spans: list[Span], text: str, whole: str) -> list[Span]:
+    def locate(self, spans: list[Span], text: str, whole: str, frame: list[str]) -> list[Span]:
         return [(found := whole.index(text[start:end]), found + end - start) for start, end in spans]
 
 
 class ByteOffsets(Spans):
     """character offsets read as UTF-8 bytes; convert them."""
 
-    def locate(self, spans: list[Span], text: str, whole: str) -> list[Span]:
-        moved = super().locate(spans, text, whole)
+    def locate(self, spans: list[Span], text: str, whole: str, frame: list[str]) -> list[Span]:
+        moved = super().locate(spans, text, whole, frame)
         return [[len(whole.encode()[:edge].decode(errors="ignore")) for edge in span] for span in moved]
 
 
 class TemplateOffsetIgnored(Spans):
     """spans not moved with the text into the chat template; add the length of what comes before it."""
 
-    def locate(self, spans: list[Span], text: str, whole: str) -> list[Span]:
+    def locate(self, spans: list[Span], text: str, whole: str, frame: list[str]) -> list[Span]:
         return spans
 
 
@@ -88,8 +89,8 @@ class LiteralMarkersLost(Spans):
 class UnclosedMarkerAccepted(Spans):
     """a lone `**` silently highlights the rest of the text; keep spans as offsets, and refuse an unclosed marker."""
 
-    def locate(self, spans: list[Span], text: str, whole: str) -> list[Span]:
-        return super().locate(spans + [(text.rfind("**"), len(text))] * (text.count("**") % 2), text, whole)
+    def locate(self, spans: list[Span], text: str, whole: str, frame: list[str]) -> list[Span]:
+        return super().locate(spans + [(text.rfind("**"), len(text))] * (text.count("**") % 2), text, whole, frame)
 
 
 class MaskPaddedOnTheRight(Spans):

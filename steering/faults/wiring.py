@@ -279,7 +279,7 @@ class LongPromptAccepted(Wiring):
 
     spoils = ("prism_logits",)
 
-    def check_length(self, model: Any, mask: Tensor) -> None:
+    def check_length(self, model: Any, tokens: int) -> None:
         pass
 
 

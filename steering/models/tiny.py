@@ -74,25 +74,26 @@ _CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
 FAMILIES = tuple(_CONFIGS)
 
 
-def tiny_model(family: str, seed: int = 0) -> Any:
-    """Four layers in float32. The global random state is left alone."""
+def tiny_model(family: str, seed: int = 0, **changes: Any) -> Any:
+    """Four layers in float32, unless `changes` to the configuration say otherwise. No global random state is used."""
     if family not in _CONFIGS:
         raise SteeringError(f"unknown family {family!r}; use one of {', '.join(FAMILIES)}")
     model_type, settings = _CONFIGS[family]
+    config = AutoConfig.for_model(model_type, **settings | changes)
     with torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings), dtype=torch.float32)
-    generator = torch.Generator().manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator, scale = torch.Generator().manual_seed(seed), config.get_text_config().hidden_size ** -0.5
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters(), key=lambda named: named[0]):
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.ndim == 1:  # Norm weights and biases, about their neutral values.
                 parameter.add_(0.25 * noise)
             else:  # Unit gain through each layer, so that attention is neither flat nor one-hot.
-                parameter.copy_(noise * (0.5 if "embed" in name and "gemma" not in family else 48**-0.5))
+                parameter.copy_(noise * (0.5 if "embed" in name and "gemma" not in family else scale))
     return model.eval()
 
 
-def tiny_tokenizer() -> Any:
+def tiny_tokenizer(framing: str = "<s> $A") -> Any:
     """A byte-level BPE whose words carry their leading space. It adds a BOS, pads left and has a chat template."""
     tokens = dict.fromkeys([*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())])
     merges = []
@@ -107,7 +108,7 @@ def tiny_tokenizer() -> Any:
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    backend.post_processor = processors.TemplateProcessing(single=framing, special_tokens=[("<s>", 1), ("</s>", 2)])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         pad_token="<pad>",
@@ -120,11 +121,14 @@ def tiny_tokenizer() -> Any:
 
 
 def save_tiny(family: str, folder: Path) -> Path:
+    return save_model(tiny_model(family), tiny_tokenizer(), folder)
+
+
+def save_model(model: Any, tokenizer: Any, folder: Path) -> Path:
     """An ordinary model folder, with the tokenizer."""
-    model = tiny_model(family)
     model.save_pretrained(folder)
     write_json(folder / "config.json", read_json(folder / "config.json") | _published_names(model.config))
-    tiny_tokenizer().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -132,6 +136,10 @@ def _published_names(config: Any) -> dict[str, Any]:
     """Settings under the names that published models use and other runtimes read, which transformers 5 omits."""
     rope = getattr(config, "rope_parameters", None) or {}
     names: dict[str, Any] = {"torch_dtype": "float32"} | {name: rope[name] for name in rope if name == "rope_theta"}
+    if rope.get("rope_type", "default") != "default":
+        names["rope_scaling"] = rope
+    if config.model_type == "gpt_neox":
+        names |= {"rotary_pct": rope["partial_rotary_factor"], "rotary_emb_base": rope["rope_theta"]}
     if config.model_type == "gemma3_text":
         names["rope_theta"] = rope["full_attention"]["rope_theta"]
         names["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]

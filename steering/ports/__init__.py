@@ -2,6 +2,16 @@
 
 from .loading import load_port
 from .process import start_port
-from .protocol import Call, Port, PortError, PortLost, PortRaised
+from .protocol import Call, Port, PortDeclined, PortError, PortLost, PortRaised, PortStarved
 
-__all__ = ["Call", "Port", "PortError", "PortLost", "PortRaised", "load_port", "start_port"]
+__all__ = [
+    "Call",
+    "Port",
+    "PortDeclined",
+    "PortError",
+    "PortLost",
+    "PortRaised",
+    "PortStarved",
+    "load_port",
+    "start_port",
+]

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
+from ..models.layers import layer_index
 from ..models.loading import load_model
-from ..models.sites import cache_argument
+from ..models.sites import cache_argument, check_window
 from ..reference import prism_matrix
 
 Matrices = dict[int, Tensor]
 
 
-@lru_cache(maxsize=3)
+@lru_cache(maxsize=64)
 def open_model(name: str) -> tuple[Any, Any]:
     """In float32, and without the model's own decoding settings, such as a repetition penalty or an end token."""
     model, tokenizer = load_model(name, dtype="float32")
@@ -39,7 +40,15 @@ class Decoding(ABC):
         """`g·w·P` by layer, for keys and for values."""
         tensors = [torch.tensor(each, dtype=torch.float32) for each in learned]
         channels = prism_matrix(tensors[0], tensors[1], gain_k), prism_matrix(tensors[2], tensors[3], gain_v)
-        return [{layer: channel[layer] for layer in layers} for channel in channels]
+        return [{layer_index(layer, len(channel)): channel[layer] for layer in layers} for channel in channels]
+
+    def check_length(self, model: Any, tokens: int) -> None:
+        check_window(model, tokens, "the prompt with its continuation")
+
+    def padded_on_the_left(self, attention_mask: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+        """A sliding window counts columns, so no padding may stand between a prompt and its continuation."""
+        order = attention_mask.argsort(1, stable=True)
+        return [np.take_along_axis(each, order, 1) for each in arrays]
 
     def prism_logits(
         self,
@@ -54,6 +63,9 @@ class Decoding(ABC):
         **steering: Any,
     ) -> np.ndarray:
         network = self.network(model)
+        self.check_length(network, input_ids.shape[1] + continuation.shape[1])
+        if continuation.size and mask.shape == input_ids.shape:
+            input_ids, attention_mask, mask = self.padded_on_the_left(attention_mask, input_ids, attention_mask, mask)
         with self.highlighting(network, torch.tensor(mask), *self.matrices(*learned, **steering)):
             return self.logits(network, input_ids, attention_mask, continuation, use_cache, prefill_chunk)
 
@@ -69,6 +81,9 @@ class Decoding(ABC):
         continuation: np.ndarray,
     ) -> np.ndarray:
         network = self.network(model)
+        self.check_length(network, input_ids.shape[1] + continuation.shape[1])
+        if continuation.size:
+            input_ids, attention_mask = self.padded_on_the_left(attention_mask, input_ids, attention_mask)
         with self.adding(network, torch.tensor(vector, dtype=torch.float32), layer, alpha):
             return self.logits(network, input_ids, attention_mask, continuation)
 

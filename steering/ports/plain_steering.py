@@ -1,4 +1,4 @@
-"""Steering with the plainest hooks. The whole-model checks take it as their oracle, and each fault changes one step."""
+"""Steering with the plainest hooks. Each fault changes one step."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache
 
 from .. import reference
-from ..models.sites import LayerSites, Site, context_window, decoder, geometry, sites
+from ..models.sites import LayerSites, Site, decoder, geometry, sites
 from .decoding import Decoding, Matrices
 
 
@@ -22,7 +22,6 @@ class PlainSteering(Decoding):
 
     @contextmanager
     def highlighting(self, model: Any, mask: Tensor, keys: Matrices, values: Matrices) -> Iterator[None]:
-        self.check_length(model, mask)
         layers = sites(model)
         with self.hooks(model) as hooks:
             for channel, choose, matrices in (("key", self.key_site, keys), ("value", attrgetter("value"), values)):
@@ -72,10 +71,6 @@ class PlainSteering(Decoding):
 
     def add(self, hidden: Tensor, vector: Tensor, alpha: float) -> Tensor:
         return reference.ccs_add(hidden, vector, alpha=alpha)
-
-    def check_length(self, model: Any, mask: Tensor) -> None:
-        if mask.shape[1] > context_window(model):
-            raise ValueError("the prompt is past the context window")
 
     def checked_matrix(self, model: Any, matrix: Tensor) -> Tensor:
         if not matrix.isfinite().all() or len(matrix) != geometry(model.config).heads:

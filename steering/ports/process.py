@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import SteeringError
 from . import wire
-from .protocol import SIGNATURES, Port, PortError, PortLost
+from .protocol import KERNELS, SIGNATURES, Port, PortError, PortLost
 
 PROTOCOL = 1
 TIMEOUT = 20.0
@@ -27,10 +27,11 @@ def start_port(command: str, timeout: float = TIMEOUT) -> Port:
     remote = _Remote(command, timeout)
     try:
         hello = remote.start()
-        declared = {key: hello[key] for key in ("profile", "precision", "unsupported") if key in hello}
-        functions = {name: partial(remote.call, name) for name in SIGNATURES if name in hello["functions"]}
-        opener = f"start_port({command!r}, timeout={timeout!r})"
-        return Port.of(command, SimpleNamespace(**declared, **functions), opener=opener, close=remote.stop)
+        declared = {key: value for key, value in hello.items() if key not in ("protocol", "functions")}
+        functions = {str(name): partial(remote.call, name) for name in hello["functions"] if name not in KERNELS}
+        opener, reopen = f"start_port({command!r}, timeout={timeout!r})", partial(start_port, command, timeout)
+        source = SimpleNamespace(**declared | functions)
+        return Port.of(command, source, opener=opener, reopen=reopen, close=remote.stop)
     except (PortError, SteeringError) as error:
         remote.stop()
         raise SteeringError(f"cannot use the command {command}: {error}") from None

@@ -2,21 +2,15 @@
 
 import copy
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from inspect import getattr_static
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import SteeringError
-from .precision import EPSILON
-
-PROFILES = ("released", "paper")
-FEATURES = (
-    *("llama", "qwen3", "gemma3"),
-    *("batches", "right_padding", "chat_template", "values", "layer_subset", "validation"),
-    *("no_cache", "chunked_prefill", "beam_search", "return_sequences"),
-)
+from .declarations import DECLARATIONS, USUAL_FAMILIES, declarations, misspellings
 
 
 class Signature(NamedTuple):
@@ -71,8 +65,16 @@ class PortRaised(PortError):
     """The port itself reported an error, which for bad input is the right answer."""
 
 
+class PortDeclined(PortRaised):
+    """The port raised NotImplementedError, so the case is not covered."""
+
+
 class PortLost(PortError):
     """The port will not answer again, so trying other inputs is pointless."""
+
+
+class PortStarved(PortError):
+    """The machine lacks memory or a library, which says nothing about the port."""
 
 
 @dataclass
@@ -89,8 +91,16 @@ class Port:
     profile: str = "released"
     precision: str = "float32"
     unsupported: frozenset[str] = frozenset()
+    families: tuple[str, ...] = USUAL_FAMILIES
+    # The sizes that the port takes, for those that it limits.
+    limits: Mapping[str, Collection[int]] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    # The real model that it is tried on, in place of the tiny ones.
+    model: str | None = None
     # Python source that opens this port again, for the snippet that reproduces a failure.
     opener: str = ""
+    # Opens it again in this process, with none of the state that calls have left.
+    reopen: "Callable[[], Port] | None" = None
     close: Callable[[], None] = lambda: None
     # Set to a list to have each call recorded in it.
     calls: list[Call] | None = None
@@ -98,17 +108,19 @@ class Port:
     @classmethod
     def of(cls, name: str, source: object, **settings: Any) -> "Port":
         """From any object whose attributes follow the protocol."""
-        functions = {key: getattr(source, key) for key in (*SIGNATURES, *KERNELS) if getattr(source, key, None)}
+        known, names = (*SIGNATURES, *KERNELS), dir(source)
+        functions = {key: getattr(source, key) for key in known if getattr(source, key, None)}
+        missing = [key for key in known if not hasattr(source, key)]
+        others = [each for each in names if each not in known]
+        # A slip of a letter is refused. A helper may have a similar name, so less alike names only get a warning.
+        if slips := misspellings((each for each in others if callable(getattr_static(source, each, 0))), missing, 0.92):
+            raise SteeringError(f"the port {name} {slips[0]} If not, start its name with an underscore")
+        doubts = misspellings(others, missing + [each for each in DECLARATIONS if each not in names], 0.8)
         if not functions:
-            raise SteeringError(f"the port {name} offers nothing; define any of {', '.join(SIGNATURES)}")
-        profile, precision = getattr(source, "profile", cls.profile), getattr(source, "precision", cls.precision)
-        unsupported = getattr(source, "unsupported", ())
-        unsupported = list(unsupported) if isinstance(unsupported, list | tuple | set | frozenset) else [unsupported]
-        declared = [("profile", profile, PROFILES), ("precision", precision, tuple(EPSILON))]
-        for what, value, known in declared + [("unsupported feature", each, FEATURES) for each in unsupported]:
-            if not isinstance(value, str) or value not in known:
-                raise SteeringError(f"the port {name} declares the {what} {value!r}; use one of {', '.join(known)}")
-        return cls(name, functions, profile, precision, frozenset(unsupported), **settings)
+            hint = f"it {doubts[0]}" if doubts else f"define any of {', '.join(SIGNATURES)}"
+            raise SteeringError(f"the port {name} offers nothing; {hint}")
+        warnings = tuple(f"the port {doubt}" for doubt in doubts)
+        return cls(name, functions, **declarations(name, source), warnings=warnings, **settings)
 
     def offers(self, function: str) -> bool:
         return function in self.functions
@@ -126,7 +138,7 @@ class Port:
         except (PortError, KeyboardInterrupt):
             raise
         except BaseException as error:  # Neither sys.exit nor pytest.skip in a port may end the run or pass a check.
-            raise PortRaised(f"{function} raised {describe(error)}") from error
+            raise _kind_of(error)(f"{function} raised {describe(error)}") from error
         shapes = signature.results(**call.arguments)
         answers = [answer] if len(shapes) == 1 else answer
         if not isinstance(answers, tuple | list) or len(answers) != len(shapes):
@@ -135,6 +147,18 @@ class Port:
             call.results[name] = _checked(f"the {name} from {function}", value, shape)
         first, *rest = call.results.values()
         return (first, *rest) if rest else first
+
+
+def _kind_of(error: BaseException) -> type[PortError]:
+    if is_starved(error):
+        return PortStarved
+    return PortDeclined if isinstance(error, NotImplementedError) else PortRaised
+
+
+def is_starved(error: BaseException) -> bool:
+    """PyTorch and JAX report a lack of memory as a RuntimeError."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError | ImportError) or any(each in str(error).lower() for each in words)
 
 
 def describe(error: BaseException) -> str:

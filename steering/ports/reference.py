@@ -16,7 +16,7 @@ from .decoding import Decoding, Matrices, open_model
 
 
 class ReferencePort(Decoding):
-    precision = "float32"
+    precision, families = "float32", "all"
     edit_kernel, add_kernel = staticmethod(edit_kernel), staticmethod(add_kernel)
 
     def __init__(self, profile: reference.Profile = "released") -> None:

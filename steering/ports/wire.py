@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .protocol import SIGNATURES, PortError, PortRaised
+from .protocol import SIGNATURES, PortDeclined, PortError, PortRaised
 
 
 def dumps(value: Any) -> str:
@@ -40,10 +40,12 @@ def with_arrays(value: Any) -> Any:
 
 
 def results_of(reply: Any, function: str, arguments: dict[str, Any]) -> Any:
-    """What a Python port would have returned, from `{"results": {...}}` or `{"error": "..."}`."""
+    """What a Python port would have returned, from a reply with `results`, `error` or `not_implemented`."""
     fields = reply if isinstance(reply, dict) else {}
     if fields.get("error") is not None:
         raise PortRaised(f"{function} raised {fields['error']}")
+    if fields.get("not_implemented") is not None:
+        raise PortDeclined(f"{function} does not implement {fields['not_implemented']}")
     names = SIGNATURES[function].results(**arguments)
     if not isinstance(results := fields.get("results"), dict) or not names.keys() <= results.keys():
         raise PortError(f'the answer to {function} needs "results" with {" and ".join(names)}, or "error"')

@@ -27,9 +27,14 @@ def percent(share: float | None) -> str:
 
 
 def failures(verdict: Verdict) -> Text:
-    """The first failure of each port function in full. The rest mostly share its cause, and get a line each."""
+    """Each trigger in full, and the first failure of each array function. The rest get a line each."""
     text, seen = Text(), set()
+    for trigger, checks in verdict.triggers:
+        text.append(f"FAILED {', '.join(checks)}", _STYLES["failed"])
+        text.append(f"\n\n{textwrap.indent(printable(trigger.details), '    ')}\n\n")
     for result in sorted(verdict.failures, key=lambda result: not result.id.startswith("oracle.")):
+        if result.triggers:
+            continue
         text.append(f"FAILED {result.id}", _STYLES["failed"])
         if result.snippet and result.function not in seen:
             text.append(f": {result.statement}\n\n{textwrap.indent(printable(result.details), '    ')}\n\n")
@@ -44,7 +49,7 @@ def summary(verdict: Verdict) -> Text:
     seed = "" if verdict.seed is None else f", seed {verdict.seed}"
     text = Text(printable(f"{verdict.port}: profile {verdict.profile}, {verdict.precision}{seed}\n"))
     lines = verdict.lines
-    id_width, status_width = max(len(line.id) for line in lines), max(len(line.status) for line in lines)
+    id_width, status_width = (max((len(line[at]) for line in lines), default=0) for at in (0, 2))
     for line in lines:
         text.append(f"{printable(line.id):{id_width}}  ").append(f"{line.status:{status_width}}", _STYLES[line.status])
         uncovered = line.status == "not covered"
@@ -59,5 +64,7 @@ def summary(verdict: Verdict) -> Text:
         text.append(printable(f"warning: {warning}\n"), "yellow")
     for fault in verdict.behaves_like:
         text.append(f"behaves like: {fault['cause']}\n", "bold").append(f"        mend: {fault['mend']}\n")
-    outcome = "passed" if verdict.passed else "failed"
-    return text.append(f"{outcome.upper()}: {verdict.tally}", _STYLES[outcome])
+    for trigger, _ in verdict.triggers:
+        text.append(printable(f"trigger in {trigger.function}: {'. Also, it '.join(trigger.conditions)}\n"), "bold")
+    text.append("".join(f"{printable(remark)}\n" for remark in verdict.remarks))
+    return text.append(f"{verdict.outcome.upper()}: {verdict.tally}", _STYLES["passed" if verdict.passed else "failed"])

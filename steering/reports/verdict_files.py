@@ -3,7 +3,7 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ..checks.verdict import Verdict
+from ..checks.verdict import Result, Verdict
 from ..files import write_json, write_text
 from . import markdown
 from .pages import TEMPLATES, render_page
@@ -20,7 +20,7 @@ def write_reports(verdict: Verdict, **paths: Path | None) -> None:
 
 
 def facts(verdict: Verdict) -> dict[str, str]:
-    settings = {name: getattr(verdict, name) for name in ("port", "profile", "precision", "seed", "depth")}
+    settings = {name: getattr(verdict, name) for name in ("port", "profile", "precision", "seed", "depth", "model")}
     return {name: str(value) for name, value in settings.items() if value is not None} | verdict.versions
 
 
@@ -31,11 +31,14 @@ def as_junit(verdict: Verdict) -> str:
             ElementTree.SubElement(properties, "property", name=name, value=value)
 
     root = ElementTree.Element("testsuites")
-    skipped = sum(result.status in ("not covered", "expected failure") for result in verdict.checks)
-    counts = {"tests": len(verdict.checks), "failures": len(verdict.failures), "errors": 0, "skipped": skipped}
+    checks = verdict.checks
+    if verdict.shortfall and not verdict.failures:  # A reader of JUnit looks for failures alone.
+        checks = [*checks, Result("verdict", "", "failed", message=verdict.shortfall)]
+    failed, passed = (sum(result.status == status for result in checks) for status in ("failed", "passed"))
+    counts = {"tests": len(checks), "failures": failed, "errors": 0, "skipped": len(checks) - failed - passed}
     suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in counts.items()}, name=verdict.port)
     add_properties(suite, facts(verdict) | {f"claim {line.id}": line.status for line in verdict.claims})
-    for result in verdict.checks:
+    for result in checks:
         group = result.id.partition(".")[0]
         case = ElementTree.SubElement(suite, "testcase", classname=group, name=result.id, time=str(result.seconds))
         add_properties(case, {} if result.share is None else {"share of tolerance": f"{result.share:.3g}"})
@@ -49,13 +52,16 @@ def as_junit(verdict: Verdict) -> str:
 
 def as_markdown(verdict: Verdict) -> str:
     escape = markdown.escape
-    blocks = [f"# {escape(verdict.port)} {'passed' if verdict.passed else 'failed'}\n", f"{verdict.tally}\n"]
+    blocks = [f"# {escape(verdict.port)} {verdict.outcome}\n", f"{verdict.tally}\n"]
+    blocks += [f"{escape(remark)}\n" for remark in verdict.remarks]
+    for trigger, _ in verdict.triggers:
+        blocks.append(f"**Trigger in {escape(trigger.function)}:** {escape('. Also, it '.join(trigger.conditions))}.\n")
     for fault in verdict.behaves_like:
         blocks.append(f"**Behaves like:** {escape(fault['cause'])}. **Mend:** {escape(fault['mend'])}.\n")
     blocks += [f"**Warning:** {escape(warning)}\n" for warning in verdict.warnings]
     claims = [(line.id, line.status, line.statement, line.note) for line in verdict.claims]
     blocks += ["## Claims\n", markdown.table(("Claim", "Status", "Statement", "Note"), claims)]
-    checks = [(each.id, each.status, each.cases, percent(each.share), each.reason) for each in verdict.checks]
+    checks = [(each.id, each.status, each.cases, percent(each.share), each.note) for each in verdict.checks]
     blocks += ["## Checks\n", markdown.table(("Check", "Status", "Cases", "Error / tolerance", "Note"), checks)]
     for result in verdict.failures:
         blocks += [f"### {escape(result.id)}\n", f"{escape(result.statement)}\n", markdown.code_block(result.details)]

@@ -1,0 +1,188 @@
+"""The models of the whole-model checks: tiny random ones in every shape that real checkpoints come in."""
+
+import math
+import re
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from steering.checks.check import NotCovered
+from steering.checks.scenario import Scenario, dial, supported_families, switch
+from steering.ports import Port
+
+if TYPE_CHECKING:
+    from .oracle import Oracle
+
+_TURN = "{% for message in messages %}{{ message.role }}: CONTENT{{ eos_token }}\n{% endfor %}"
+_REPLY = "{% if add_generation_prompt %}assistant:{% endif %}"
+_PREAMBLE = "system: Ann lives in Oslo 🐈. The user is in the museum.{{ eos_token }}\n"
+TEMPLATES = {
+    "trims the message": "{{ bos_token }}" + _TURN.replace("CONTENT", "{{ message.content | trim }}") + _REPLY,
+    "keeps white space": "{{ bos_token }}" + _TURN.replace("CONTENT", "{{ message.content }}") + _REPLY,
+    "has a system prompt and no BOS": _PREAMBLE + _TURN.replace("CONTENT", "{{ message.content | trim }}") + _REPLY,
+    "repeats the message": _TURN.replace("CONTENT", "{{ message.content }}\nOnce more: {{ message.content }}") + _REPLY,
+}
+TOKENIZERS = ("adds a BOS", "adds a BOS and an EOS", "adds nothing and has no pad token")
+GENERATION_CONFIG = {
+    "do_sample": True,
+    "temperature": 0.4,
+    "top_k": 20,
+    "top_p": 0.8,
+    "repetition_penalty": 1.6,
+    "no_repeat_ngram_size": 2,
+    "max_new_tokens": 3,
+    "pad_token_id": 0,
+    "eos_token_id": list(range(2, 200)),
+}
+# In the other families the heads share out the hidden size, and ports rightly count on it.
+_OWN_HEAD_SIZE = ("llama", "mistral", "qwen3", "gemma3")
+_UNGROUPED, _PRE_NORM = ("gpt2", "gpt_neox"), ("llama", "mistral", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True, repr=False)
+class OnModel(Scenario):
+    depth: int = dial(2, "{} layers")
+    head_size: int = dial(32, "head size {}")
+    kv_heads: int = dial(2, "{} KV heads")
+    group: int = dial(2, "{} query heads for each KV head")
+    width: int = dial(48, "hidden size {}")
+    vocabulary: int = dial(448, "a vocabulary of {}")
+    window: int = dial(4608, "a context window of {}")
+    sliding: int = dial(8, "a sliding window of {}")
+    tied: bool = switch("tied embeddings", "the usual embeddings")
+    biases: bool = switch("attention biases", "the family's usual biases")
+    yarn: bool = switch("YaRN scaling", "plain RoPE")
+    # As in trained models: the first token's state is this large, and keys, values and other states are large too.
+    sink: int = dial(0, lambda size: f"activations up to {size}" if size else "small activations")
+    generation_config: bool = switch("a generation_config with penalties and stops", "no generation_config")
+    ends_often: bool = switch("a model that often writes the end and pad tokens", "a model that seldom does")
+    tokenizer: str = dial(TOKENIZERS[0], "a tokenizer that {}")
+    template: str = dial(next(iter(TEMPLATES)), "a chat template that {}")
+    weights: int = dial(0, "the weights of seed {}")
+
+    def fitted(self, port: Port) -> Self:
+        case, plain = super().fitted(port), OnModel()
+        if port.model:
+            return replace(case, **{each.name: each.default for each in fields(OnModel) if each.name != "seed"})
+        family, size = case.family, case.head_size
+        size += size % 2 * (family not in _UNGROUPED)  # Where RoPE turns the whole head, it turns pairs.
+        return replace(
+            case,
+            head_size=nearest(max(size, 4), port.limits.get("head_size")),
+            group=plain.group if family in _UNGROUPED else case.group,
+            width=case.width if family in _OWN_HEAD_SIZE else plain.width,
+            sliding=case.sliding if family in ("gemma3", "mistral") else plain.sliding,
+            tied=case.tied and family != "gemma3" and not case.sink,
+            biases=case.biases and family in ("llama", "qwen3", "gemma3", "olmo2"),
+            yarn=case.yarn and family in ("llama", "qwen2", "qwen3"),
+            sink=min(case.sink, 20_000 if port.precision == "float16" else case.sink) * (family in _PRE_NORM),
+        )
+
+    def model(self, port: Port) -> "Oracle":
+        if port.model:
+            return _real(port.model)
+        if not supported_families(port):
+            raise NotCovered("the port supports no family")
+        return _tiny(
+            OnModel(**{each.name: getattr(self, each.name) for each in fields(OnModel) if each.name != "seed"})
+        )
+
+    @property
+    def folder_name(self) -> str:
+        return (
+            re.sub(r"\W+", "-", repr(replace(self, family=OnModel.family))).replace("OnModel", self.family).strip("-")
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """For the family's configuration class."""
+        heads = self.kv_heads * (1 if self.family in _UNGROUPED else self.group)
+        width = heads * (math.ceil(self.width / heads) if self.family in _OWN_HEAD_SIZE else self.head_size)
+        settings: dict[str, Any] = {"num_hidden_layers": self.depth, "num_attention_heads": heads, "hidden_size": width}
+        settings |= {"vocab_size": self.vocabulary, "max_position_embeddings": self.window}
+        if self.family not in _UNGROUPED:
+            settings |= {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
+        kinds = [("sliding_attention", "full_attention")[layer % 2] for layer in range(self.depth)]
+        yarn = {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": self.window // 4,
+        }
+        by_family: dict[str, dict[str, Any]] = {
+            "gemma3": {"sliding_window": self.sliding, "layer_types": kinds, "query_pre_attn_scalar": self.head_size},
+            "mistral": {"sliding_window": self.sliding},
+            "phi3": {"original_max_position_embeddings": self.window},
+            "gpt_neox": {"rotary_pct": 2 * max(self.head_size // 4, 1) / self.head_size + 1e-9},
+        }
+        options = {
+            "tie_word_embeddings": self.tied,
+            "attention_bias": self.biases,
+            "rope_parameters": self.yarn and yarn,
+        }
+        return settings | by_family.get(self.family, {}) | {name: value for name, value in options.items() if value}
+
+
+def nearest(size: int, allowed: Collection[int] | None) -> int:
+    return size if allowed is None or size in allowed else min(allowed, key=lambda each: abs(each - size))
+
+
+@lru_cache(maxsize=1)
+def _real(name: str) -> "Oracle":
+    from steering.models.loading import load_model
+
+    from .oracle import Oracle
+
+    return Oracle(name, *load_model(name, dtype="float32"))
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="steering-models-")
+
+
+@lru_cache(maxsize=128)
+def _tiny(design: OnModel) -> "Oracle":
+    from transformers import AutoTokenizer
+
+    from steering.files import write_json
+    from steering.models.tiny import save_model, tiny_model, tiny_tokenizer
+
+    from .oracle import Oracle
+
+    network = tiny_model(design.family, design.weights, **design.settings()).requires_grad_(False)
+    _reweigh(network, design)
+    special = TOKENIZERS.index(design.tokenizer)
+    tokenizer = tiny_tokenizer(("<s> $A", "<s> $A </s>", "$A")[special])
+    tokenizer.model_max_length, tokenizer.chat_template = design.window, TEMPLATES[design.template]
+    if special == 2:
+        tokenizer.pad_token, tokenizer.padding_side = None, "right"
+    folder = Path(_scratch().name, design.folder_name)
+    if not folder.exists():  # A port may still have the files open.
+        save_model(network, tokenizer, folder)
+        if design.generation_config:
+            write_json(folder / "generation_config.json", GENERATION_CONFIG)
+    if design.family == "qwen2":  # transformers gives it that family's own rules, so tokenizer.json must have them too.
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    return Oracle(str(folder), network, tokenizer, whole_vocabulary=True)
+
+
+def _reweigh(network: Any, design: OnModel) -> None:
+    if design.ends_often:
+        head = network.get_output_embeddings().weight
+        head[2] *= 4
+        head[0] = -head[2]
+    if design.sink:
+        # The factors cancel in attention and in the norms, so the model stays as sensitive as it was.
+        keys, queries = ("k_norm", "q_norm") if design.family == "qwen3" else ("k_proj", "q_proj")
+        factors = {keys: 128, queries: 1 / 128, "v_proj": 128, "down_proj": 128, "embed_tokens": 128}
+        for name, parameter in network.named_parameters():
+            parameter *= factors.get(name.split(".")[-2], 1)
+        network.get_input_embeddings().weight[1, 5] = design.sink
+    for parameter in network.parameters():
+        parameter.copy_(
+            parameter.bfloat16()
+        )  # As in most checkpoints, so that loading in half precision loses nothing.

@@ -1,0 +1,179 @@
+"""One call that steers a model, held to the oracle within a tolerance that comes from the port's own noise."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from steering.checks.comparison import Comparison, close
+from steering.ports import Port, PortError
+from steering.ports.precision import EPS32, EPSILON
+
+from .prompts import Added, Arguments, Generated, Highlighted
+
+if TYPE_CHECKING:
+    from .oracle import Oracle, Row, Steering
+
+# On the tiny models, right float32 implementations differ by under 3e-5.
+FLOOR = 2e-4
+# FlashAttention's factor of 2, and as much again because the noise is known from only two draws.
+NOISE_FACTOR = 4
+# A port's noise may be this many times that of rounding each module's output: it may round more often, and to less.
+CAP_FACTOR = 8
+# A case counts as coverage if the steering's effect is this many times its tolerance.
+CLEAR_EFFECT = 4
+STRENGTHS = ("gain_k", "gain_v", "alpha")
+
+
+@dataclass
+class Answer:
+    """What the port gave for one call, beside what the oracle gives."""
+
+    port: Port
+    function: str
+    model: "Oracle"
+    arguments: Arguments
+
+    def __post_init__(self) -> None:
+        self.tokens, answer = None, self.port.call(self.function, self.model.path, **self.arguments)
+        if self.function == "prism_generate":
+            # The port's own tokens are scored, so a near tie between two continuations cannot raise an alarm.
+            self.tokens, self.actual = answer[0].astype(int), answer[1]
+            if not ((self.tokens >= 0) & (self.tokens < self.model.network.config.get_text_config().vocab_size)).all():
+                raise PortError("prism_generate returned a token that is not in the vocabulary")
+        else:
+            shifted = answer - answer.max(-1, keepdims=True)
+            self.actual = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+    @cached_property
+    def question(self) -> tuple[list["Row"], "Steering"]:
+        from .oracle import Row, Steering
+
+        given, depth = self.arguments, self.model.depth
+        present, mask = given["attention_mask"] > 0, given.get("mask", given["attention_mask"])
+        more = given["continuation"] if self.tokens is None else self.tokens[:, :-1]
+        prompts = np.arange(len(present)).repeat(len(more) // len(present))
+        rows = [
+            Row(np.r_[given["input_ids"][at][present[at]], tokens], mask[at][present[at]])
+            for at, tokens in zip(prompts, more, strict=True)
+        ]
+        if "vector" in given:
+            vector = given["vector"].astype(float)
+            return rows, Steering({}, {given["layer"] % depth: given["alpha"] * vector / np.linalg.norm(vector)})
+        channels = [
+            given[f"gain_{name[0]}"] * given[f"{name}_weight"][..., None, None] * given[f"{name}_projector"]
+            for name in ("key", "value")
+        ]
+        return rows, Steering({layer % depth: np.stack(channels, 1)[layer] for layer in given["layers"]}, {})
+
+    @cached_property
+    def exact(self) -> np.ndarray:
+        """Over the whole vocabulary: steered, then unsteered."""
+        return self.model.log_probabilities(*self.question)
+
+    def comparison(self, what: str, tolerance: float) -> Comparison:
+        return close(what, self.actual, self._answered(self.exact[0]), tolerance)
+
+    @property
+    def error(self) -> float:
+        return self.comparison("", 1).error
+
+    @property
+    def effect(self) -> float:
+        return float(np.abs(self._answered(self.exact[0] - self.exact[1])).max())
+
+    @property
+    def relative_error(self) -> float:
+        """The typical error over the spread of the logits, which is about that of the model's states."""
+        return float(np.sqrt(np.mean(np.square(self.actual - self._answered(self.exact[0])))) / self.exact[0].std())
+
+    @cached_property
+    def cap(self) -> float:
+        """The most noise that the port's precision explains, for an unsteered call.
+
+        A float32 engine may keep parts in half precision, such as its cache or the running sum of its attention.
+        """
+        import torch
+
+        precision, tokens = self.port.precision, self.arguments["input_ids"].shape[1]
+        cap = CAP_FACTOR * self.rounding()[1] * max(EPSILON[precision] / EPSILON["float16"], 1)
+        cap *= max(np.sqrt(tokens / 256), 1)
+        if self.error > cap and EPSILON[precision] > EPS32:  # Casting a whole model also rounds its RoPE frequencies.
+            cap = max(cap, NOISE_FACTOR * self.rounding(buffers=getattr(torch, precision))[1])
+        return cap
+
+    @property
+    def within_cap(self) -> bool:
+        return self.error <= FLOOR or self.error <= self.cap
+
+    def rounding(self, **how: object) -> np.ndarray:
+        """How far float16's rounding moves the oracle's own answer: steered, then unsteered."""
+        moves = []
+        for seed in range(2):
+            with self.model.rounding(seed, **how):  # type: ignore[arg-type]
+                moves.append(np.abs(self.model.log_probabilities(*self.question) - self.exact).max((1, 2, 3)))
+        return np.mean(moves, 0)
+
+    def unsteered(self, shift: int) -> "Answer":
+        """The same call with the steering at zero, and with each ordinary token `shift` ids further on."""
+        changes: Arguments = {name: 0.0 for name in STRENGTHS if name in self.arguments}
+        ids, special = self.arguments["input_ids"], self.model.tokenizer.all_special_ids
+        changes["input_ids"] = np.where(np.isin(ids, special), ids, (ids + shift) % self.model.vocabulary)
+        if self.tokens is not None:  # Generation gives one number a step, too few to know the noise by.
+            room = min(self.model.window, max(self.port.limits.get("length", [self.model.window]))) - ids.shape[1]
+            changes["new_tokens"] = max(self.arguments["new_tokens"], min(room, 16))
+        return Answer(replace(self.port, calls=None), self.function, self.model, self.arguments | changes)
+
+    def _answered(self, whole: np.ndarray) -> np.ndarray:
+        return whole if self.tokens is None else np.take_along_axis(whole, self.tokens[..., None], -1)[..., 0]
+
+
+def judge_steered(port: Port, function: str, model: "Oracle", arguments: Arguments) -> Iterator[Comparison]:
+    answer = Answer(port, function, model, arguments)
+    # A port that takes the softmax may round its float32 sum once for each token of the vocabulary.
+    tolerance = floor = FLOOR if answer.tokens is None else max(FLOOR, model.vocabulary * EPS32 / 2)
+    if answer.error > floor:
+        tolerance, broken = _measured_tolerance(answer)
+        if broken:
+            yield broken
+    tolerance = max(tolerance, floor)
+    comparisons = [answer.comparison("a log-probability", tolerance)]
+    if answer.tokens is not None and arguments["num_return_sequences"] <= (beams := arguments["num_beams"]):
+        # Beam search weighs up to twice as many tokens as it has beams, in case some of them end the text.
+        rank = 1 if beams == 1 else 2 * beams
+        least, chosen = np.sort(answer.exact[0], -1)[..., -rank], answer._answered(answer.exact[0])
+        what = (
+            f"the log-probability of the chosen token, which should be {'the best' if rank == 1 else 'among the best'},"
+        )
+        comparisons.append(close(what, chosen, np.maximum(chosen, least), 2 * tolerance))
+    # Where the floor spared us measuring the noise, the port's error stands for it.
+    resolution = max(tolerance, NOISE_FACTOR * answer.error * (tolerance == floor)) / max(answer.effect, 1e-30)
+    for comparison in comparisons:
+        if resolution <= 1 / CLEAR_EFFECT or not comparison.holds:
+            yield replace(comparison, resolution=resolution)
+
+
+def _measured_tolerance(answer: Answer) -> tuple[float, Comparison | None]:
+    """The tolerance, and a failed comparison if the port's noise is more than its precision explains."""
+    same, other = answer.unsteered(0), answer.unsteered(1)
+    if not same.within_cap and other.within_cap and answer.error > same.cap:
+        same = other  # Only this prompt is spoilt, so a steered call left something behind. Its own error tells more.
+    for each in (same, other):
+        if not each.within_cap:
+            return each.cap, each.comparison(
+                "the unsteered model differs: at zero strength, a log-probability", each.cap
+            )
+    # Steering sharpens attention, which passes more of the noise on. The oracle's float32 sums are noise too.
+    steered, plain = answer.rounding()
+    own = np.sqrt(answer.model.width) * steered * EPS32 / EPSILON["float16"]
+    return NOISE_FACTOR * max(max(same.error, other.error) * max(steered / plain, 1), own), None
+
+
+def unsteered_probe(port: Port, model: "Oracle") -> Answer | None:
+    """A short call with the steering at zero, to whichever function of the port runs a model."""
+    for case in (Highlighted(gain_k=0.0, steps=6), Added(alpha=0.0, steps=6), Generated(gain_k=0.0, steps=16)):
+        if port.offers(case.function):
+            return Answer(replace(port, calls=None), case.function, model, case.fitted(port).arguments(model))
+    return None

@@ -1,0 +1,99 @@
+"""From texts to masks and to learned steering, against reading each text alone."""
+
+from steering.checks.scenario import EACH
+
+from .checkpoints import TEMPLATES, TOKENIZERS
+from .checks import searched
+from .prompts import BLOCKS
+from .strategies import CHAT, SHAPE, SPAN_BATCH, cases
+from .test_steering import DEEPER, SHAPES
+from .texts import LOST, ORDERS, PROMPTS, TRAPS, Learned, Pooled, Spans
+
+
+def each_text(**how: object) -> list[Spans]:
+    texts = [Spans(prompts=(prompt,), **how) for prompt in PROMPTS]  # type: ignore[arg-type]
+    return texts + [Spans(prompts=(PROMPTS[at],), order=order, **how) for order in ORDERS for at in (0, 3)]  # type: ignore[arg-type]
+
+
+test_spans = searched(
+    "model.spans",
+    "A token is highlighted when it overlaps a span by at least one character.",
+    [
+        Spans(EACH),
+        *each_text(),
+        *(Spans(tokenizer=kind, prompts=PROMPTS[3:4]) for kind in TOKENIZERS),
+        *(Spans(words=words, prompts=PROMPTS[17:18]) for words in (300, 4300)),
+        Spans(spans=300),
+    ],
+    cases(Spans),
+    draws=20,
+)
+test_span_batches = searched(
+    "model.span_batches",
+    "The mask follows its tokens under padding, and padding is never highlighted.",
+    [
+        *(
+            Spans(prompts=PROMPTS, padding_side=side, tokenizer=kind)
+            for side in ("left", "right")
+            for kind in TOKENIZERS
+        ),
+        Spans(EACH, prompts=PROMPTS[7:13]),
+        Spans(prompts=PROMPTS[:3], copies=44),
+        Spans(prompts=PROMPTS[:3], words=600, padding_side="right"),
+    ],
+    cases(Spans, SPAN_BATCH),
+    "batches",
+    draws=20,
+)
+test_span_chat = searched(
+    "model.span_chat",
+    "Spans follow the text into the chat template, a lost one is refused, and the BOS is not doubled.",
+    [
+        Spans(EACH, chat=True),
+        *(case for template in TEMPLATES for case in each_text(chat=True, template=template)),
+        *(Spans(chat=True, prompts=(prompt,)) for prompt in LOST),
+        *(Spans(chat=True, prompts=PROMPTS, padding_side=side) for side in ("left", "right")),
+        Spans(chat=True, words=2100),
+    ],
+    cases(Spans, CHAT),
+    "chat_template",
+    draws=20,
+)
+test_prism_learning = searched(
+    "model.prism_learning",
+    "Learning from texts gives each head the fit of its answer tokens' keys and values.",
+    [
+        Learned(EACH),
+        *(Learned(traps=traps) for traps in TRAPS),
+        *(Learned(repeats=repeats, gamma=0.3) for repeats in ("within", "across")),
+        *(Learned(gamma=gamma, gated=True, pairs=6, **DEEPER) for gamma in (0.95, 0.998, 1.0)),
+        *(
+            Learned(tokenizer=kind, pairs=1, delta_min=least)
+            for kind, least in zip(TOKENIZERS, (-0.5, 0.08, 0.0), strict=True)
+        ),
+        Learned(pairs=130, gamma=0.3),
+        Learned(answer=70, pairs=2),
+        Learned(words=1100, pairs=1),
+        Learned("gemma3", words=300, question=300, pairs=1),
+        *(Learned(**shape, pairs=2) for shape in SHAPES),
+    ],
+    cases(Learned, SHAPE),
+)
+test_ccs_learning = searched(
+    "model.ccs_learning",
+    "A text's activation is the mean of the block's outputs over its tokens, without the first and the padding.",
+    [
+        Pooled(EACH),
+        Pooled(EACH, block="last", target=2, r=0.5),
+        *(Pooled(block=block, target=1, **DEEPER) for block in BLOCKS),
+        *(Pooled(odd_texts=True, tokenizer=kind) for kind in TOKENIZERS[::2]),
+        *(Pooled(repeats=repeats) for repeats in ("within", "across")),
+        *(Pooled(k=k, r=r, texts=60) for k, r in ((1, 0.0), (32, 1.0), (47, 3.0), (48, 1.0))),
+        Pooled(classes=2, r=0.5, texts=1),
+        Pooled(classes=12, target=10),
+        Pooled(texts=530),
+        Pooled(words=1100, texts=2),
+        *(Pooled(**shape) for shape in SHAPES),
+    ],
+    cases(Pooled, SHAPE),
+)

@@ -1,0 +1,204 @@
+"""The cases of the checks that read texts: spans, pairs and labelled texts. All texts are model-written."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from steering.checks.scenario import dial, switch
+from steering.ports import Port
+
+from .checkpoints import nearest
+from .prompts import BLOCKS, Arguments, Called, block_number
+
+if TYPE_CHECKING:
+    from .oracle import Oracle
+
+# Each is one token with its space, in the tiny tokenizer as in real ones.
+_WORDS = "the cat dog sat on mat an and in is of to at it he she was lives left has moved with from by for"
+WORDS = _WORDS.split()
+
+# Brackets stand for the spans, and are taken out.
+PROMPTS = (
+    "Ann left. [She lives in Oslo.] Ann lives in",
+    "the [cat]s sat on a m[a]t",
+    "he has moved ([to Paris]) or so",
+    "[The] dog and [the cat], then the cat and the [dog]",
+    "naïve café 🐈 in 東京: [the museum] has moved",
+    "2 ** 3 is [eight], and **this** is bold",
+    "a lone ** and then [Oslo] to the end",
+    "no span at all",
+    "an empty [] span, one[ ]space,\nand [a new\nline], in the ca[]t",
+    "[user]",
+    "[assistant]",
+    "[Ann lives] in Oslo",
+    "Ann lives [in Oslo]",
+    "s[s]",
+    "  \n the [dog] has moved \n",
+    "[  the dog] has [moved  ]",
+    "the </s> cat <pad> and [the <s> dog] sat<pad>",
+    "𝔸 👩‍👩‍👧 [𐍈]𐍈 a[🐈]b 東[京]都 [t]he",
+    "cafe\u0301 ﬁne Straße İs\u00a0שלום\u200b [the cat] left",
+    "one\r\ntwo\r\n\r\n[three]\tand   [four]",
+    "{0} %s \\** <b> & {{ x }} \\n [the][ mat] $1",
+    "[the cat]s[ sat] on[ ] [o]n[ ]it",
+)
+LOST = ("[ \n] the dog", "the [dog] [ ]")
+ORDERS: dict[str, Any] = {
+    "in order": lambda spans: spans,
+    "out of order": lambda spans: spans[::-1],
+    "given twice": lambda spans: spans + spans,
+    "that overlap": lambda spans: [
+        *([a, (a + b + 1) // 2] for a, b in spans),
+        *([(3 * a + b) // 4, b] for a, b in spans),
+    ],
+    "inside each other": lambda spans: [each for a, b in spans for each in ([a, b], [(a + b) // 2, (a + b + 1) // 2])],
+}
+
+# Each holds a trap, such as an answer that is also in its question, in another case, there twice, or a single token.
+TRAPS = {
+    "answers that are hard to find": [
+        ("The ferry runs to the north pier at dawn.", "Is it the north pier that the ferry runs to?", "north pier"),
+        ("Copper bells hang in the old tower.", "What hangs in the old tower?", "copper bells"),
+        ("Ann lives in Oslo with a dog.", "Where does Ann live?", "Oslo"),
+        ("Wild thyme grows here, and bees seek the wild thyme.", "What grows here?", "Wild thyme"),
+        ("The museum keeps a map of salt roads.", "What does the museum keep?", "a map of salt roads"),
+        ("It gives the context of old wars.", "Given 'It gives the context of old wars.', what is given?", "context"),
+        ("The sign (Question) has faded.", "What does the sign say?", "Questio"),
+        ("Those bobcats nap, and two cats nap too", "Who naps?", "cats nap"),
+    ],
+    "other scripts": [
+        ("Her café 🐈 in 東京 serves plum dumplings.", "What does her café 🐈 serve?", "plum dumplings"),
+        ("Die große Straße führt zur École Blanche.", "Wohin führt die Straße?", "école blanche"),
+        ("A ﬁne cafe\u0301 has the sign 𐍈𝔸 雪山 on it.", "Что написано?", "𐍈𝔸 雪山"),
+        ("Кот спит на Старом Мосту весь день.", "Где спит кот?", "старом мосту"),
+    ],
+    "symbols and white space": [
+        ("It costs 3x50 or 3.50 (net) {a} day.", "What does {it} cost, in %s?", "3.50 (net)"),
+        ("  Two  spaces,\nthen **a  red kite** flies.\n", " What flies? ", "a  red kite"),
+        ("Question: who?\nContext: the c++ club \\1 met.", "Context: who met?", "c++ club"),
+        ("The tag </s> or <pad> ends a blue ribbon", "What does <s> end?", "a blue ribbon"),
+    ],
+}
+ODD_TEXTS = (
+    "",
+    "a",
+    " ",
+    "The",
+    "the </s> dog <pad> sat<pad>",
+    "🐈 東京 cafe\u0301",
+    "  the cat \n",
+    "the\ncat\r\nleft",
+)
+REPEATS = {"": "no repeats", "within": "repeats of an item", "across": "an item that stands on both sides"}
+
+
+@dataclass(frozen=True, repr=False)
+class Read(Called):
+    words: int = dial(0, "{} more words in a text")
+
+    def fitted(self, port: Port) -> Self:
+        case = super().fitted(port)
+        room = nearest(case.window, port.limits.get("length")) - 120  # The rest of the longest text.
+        return replace(case, words=max(min(case.words, room, 300 if port.model else room), 0))
+
+    def filler_text(self, count: int, *stream: int) -> str:
+        """Each word with its space in front."""
+        return "".join(f" {WORDS[int(each * len(WORDS))]}" for each in self.random(*stream).random(count))
+
+
+@dataclass(frozen=True, repr=False)
+class Spans(Read):
+    function = "span_mask"
+    prompts: tuple[str, ...] = dial(PROMPTS[:1], lambda prompts: f"the text {' and '.join(map(repr, prompts))}")
+    order: str = dial("in order", "spans {}")
+    spans: int = dial(0, "{} more spans")
+    copies: int = dial(1, "{} copies of each text")
+    padding_side: str = dial("left", "padding on the {}")
+    chat: bool = switch("the chat template", "no chat template")
+
+    def fitted(self, port: Port) -> Self:
+        case, rows = super().fitted(port), 1 if "batches" in port.unsupported else nearest(999, port.limits.get("rows"))
+        prompts, chat = case.prompts[:rows], case.chat and "chat_template" not in port.unsupported
+        side = "left" if "right_padding" in port.unsupported else case.padding_side
+        copies, spans = max(min(case.copies, rows // len(prompts)), 1), 0 if "length" in port.limits else case.spans
+        return replace(case, prompts=prompts, copies=copies, spans=spans, chat=chat, padding_side=side)
+
+    def arguments(self, model: "Oracle") -> Arguments:
+        texts, spans, lead = [], [], self.filler_text(self.words, 0).lstrip() + " [cat] and" * self.spans
+        for prompt in self.prompts * self.copies:
+            pieces = (f"{lead} {prompt}" if lead else prompt).replace("]", "[").split("[")
+            edges = np.cumsum([len(piece) for piece in pieces[:-1]], dtype=int)
+            texts.append("".join(pieces))
+            spans.append(ORDERS[self.order](edges.reshape(-1, 2).tolist()))
+        return {"texts": texts, "spans": spans, "padding_side": self.padding_side, "chat": self.chat}
+
+
+@dataclass(frozen=True, repr=False)
+class Learned(Read):
+    function = "prism_learn"
+    pairs: int = dial(3, "{} pairs")
+    question: int = dial(3, "{} words in a question")
+    answer: int = dial(2, "{} words in an answer")
+    traps: str = dial("", lambda name: name or "plain texts")
+    repeats: str = dial("", REPEATS.__getitem__)
+    gamma: float = dial(0.8, "gamma {}")
+    delta_min: float = dial(0.0, "delta_min {}")
+    gated: bool = switch("delta_min amid the heads' D", "no head near the gate")
+
+    def fitted(self, port: Port) -> Self:
+        case = super().fitted(port)
+        if "length" in port.limits:
+            case = replace(case, question=min(case.question, 20), answer=min(case.answer, 4))
+        return replace(case, pairs=min(case.pairs, 1 if case.words else 3)) if port.model else case
+
+    def arguments(self, model: "Oracle") -> Arguments:
+        sides = TRAPS.get(self.traps) or [self._side(number) for number in range(2 * self.pairs)]
+        if self.repeats == "within":
+            sides = sides + sides[:2] * 2
+        if self.repeats == "across":  # A context under other questions, and a pair whose questions are the same.
+            sides = [*sides, sides[0], (sides[-1][0], sides[0][1], sides[-1][2]), sides[1], self._side(999)]
+        fields = [f"{name}_{side}" for side in "12" for name in ("context", "question", "answer")]
+        pairs = [dict(zip(fields, (*one, *two), strict=True)) for one, two in zip(sides[::2], sides[1::2], strict=True)]
+        return {"pairs": pairs, "gamma": self.gamma, "delta_min": self.delta_min}
+
+    def _side(self, number: int) -> tuple[str, str, str]:
+        """Only the second context and the first question are long."""
+        name = "".join(self.random(0, number).choice(list("zqxvjky"), 2)).capitalize()
+        answer = name + self.filler_text(self.answer - 1, 1, number)
+        before = self.filler_text(2 + number % 3 + self.words * (number == 1), 2, number)
+        question = self.filler_text(self.question if number == 0 else 3, 3, number)
+        return f"The{before} {answer}{self.filler_text(2, 4, number)}.", f"What{question}?", answer
+
+
+@dataclass(frozen=True, repr=False)
+class Pooled(Read):
+    function = "ccs_learn"
+    classes: int = dial(3, "{} classes")
+    texts: int = dial(6, "{} texts in the first class")
+    odd_texts: bool = switch("empty, one-token and unusual texts", "plain texts")
+    repeats: str = dial("", REPEATS.__getitem__)
+    block: str = dial("middle", BLOCKS.__getitem__)
+    target: int = dial(0, "target {}")
+    k: int = dial(2, "k {}")
+    r: float = dial(1.0, "r {}")
+
+    def fitted(self, port: Port) -> Self:
+        case = super().fitted(port)
+        case = replace(case, classes=min(case.classes, 3), texts=min(case.texts, 8)) if port.model else case
+        return replace(case, target=min(case.target, case.classes - 1))
+
+    def arguments(self, model: "Oracle") -> Arguments:
+        classes = [
+            [
+                f"Ann{self.filler_text(2 + (row + label) % 5, 0, label, row)}"
+                for row in range(4 + label % 3 if label else self.texts)
+            ]
+            for label in range(self.classes)
+        ]
+        classes[0][0] += self.filler_text(self.words, 1)
+        for label, texts in enumerate(classes):
+            texts[1:1] = ODD_TEXTS[label % 2 :] * self.odd_texts
+            texts += {"": [], "within": texts[-1:] * (3 - label % 3), "across": classes[label - 1][-1:]}[self.repeats]
+        layer, k = block_number(self.block, model.depth), min(self.k, model.width)
+        return {"classes": classes, "target": self.target, "layer": layer, "k": k, "r": self.r}

@@ -1,0 +1,66 @@
+"""What a port says about itself, checked once when it is opened."""
+
+from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from ..errors import SteeringError
+from .precision import EPSILON
+
+PROFILES = ("released", "paper")
+USUAL_FAMILIES = ("llama", "qwen3", "gemma3")
+FAMILIES = (*USUAL_FAMILIES, "mistral", "qwen2", "olmo2", "phi3", "gpt2", "gpt_neox")
+FEATURES = (
+    *FAMILIES,
+    *("batches", "right_padding", "chat_template", "values", "layer_subset", "validation"),
+    *("no_cache", "chunked_prefill", "beam_search", "return_sequences"),
+)
+LIMITS = ("length", "rows", "head_size")
+DECLARATIONS = ("profile", "precision", "unsupported", "families", "limits")
+
+
+def declarations(port: str, source: object) -> dict[str, Any]:
+    def known(what: str, value: Any, choices: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise SteeringError(f"the port {port} declares the {what} {value!r}; use one of {', '.join(choices)}")
+        return value
+
+    def limit(name: str, value: Any) -> Collection[int]:
+        """The sizes that the port takes."""
+        sizes = _listed(value) if name == "head_size" else [value]
+        if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+            raise SteeringError(f"the port {port} declares the {name} limit {value!r}; give a positive whole number")
+        return range(1, value + 1) if type(value) is int else tuple(sorted(sizes))
+
+    families = _listed(getattr(source, "families", USUAL_FAMILIES))
+    families = (
+        [*FAMILIES] if families == ["all"] else ["gemma3" if each == "gemma3_text" else each for each in families]
+    )
+    limits = getattr(source, "limits", {})
+    if not isinstance(limits, Mapping):
+        raise SteeringError(f'the port {port} declares the limits {limits!r}; give a mapping such as {{"length": 512}}')
+    unsupported = _listed(getattr(source, "unsupported", ()))
+    return {
+        "profile": known("profile", getattr(source, "profile", "released"), PROFILES),
+        "precision": known("precision", getattr(source, "precision", "float32"), EPSILON),
+        "unsupported": frozenset(known("unsupported feature", each, FEATURES) for each in unsupported),
+        "families": tuple(dict.fromkeys(known("family", each, FAMILIES) for each in families)),
+        "limits": {known("limit", name, LIMITS): limit(name, value) for name, value in limits.items()},
+    }
+
+
+def misspellings(names: Iterable[str], missing: Collection[str], likeness: float) -> list[str]:
+    """A sentence for each name that looks like one of the missing ones."""
+    plain = {name.replace("_", ""): name for name in missing}
+    return [
+        f"has {name}, which the protocol does not know; did you mean {plain[match]}?"
+        for name in names
+        if not name.startswith("_")
+        for match in get_close_matches(name.lower().replace("_", ""), plain, 1, likeness)
+    ]
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return list(value) if isinstance(value, list | tuple | range) else [value]
