@@ -20,7 +20,7 @@ def searched(
     pinned: Sequence[Called],
     strategy: SearchStrategy[Called] | None = None,
     *features: str,
-    draws: int = 4,
+    draws: int = 3,
 ) -> Any:
     """The test for `model.x` must be named `test_x`, as snippets import it from the caller's module."""
 

@@ -52,6 +52,7 @@ class Oracle:
         self.depth, self.width = config.num_hidden_layers, config.hidden_size
         self.window = getattr(config, "max_position_embeddings", 1 << 30)
         self.vocabulary = config.vocab_size if whole_vocabulary else tokenizer.vocab_size
+        self.ordinary = np.setdiff1d(np.arange(self.vocabulary), [0, *tokenizer.all_special_ids])
         stacks = (each for each in network.get_decoder().modules() if isinstance(each, nn.ModuleList))
         self.blocks = next(each for each in stacks if len(each) == self.depth)
         self._angles: tuple[Tensor, Tensor] | None = None

@@ -150,8 +150,7 @@ class Prompts(Called):
 
     def _drawn(self, model: "Oracle", stream: int, row: int, size: int) -> np.ndarray:
         """A shorter draw is the start of a longer one, so that shrinking a length changes nothing else."""
-        ordinary = np.setdiff1d(np.arange(model.vocabulary), [0, *model.tokenizer.all_special_ids])
-        tokens = ordinary[(self.random(stream, row).random(size) * len(ordinary)).astype(int)]
+        tokens = model.ordinary[(self.random(stream, row).random(size) * len(model.ordinary)).astype(int)]
         if self.tokens == "special":
             tokens[::2] = np.resize(np.roll(_special_ids(model), row + stream), len(tokens[::2]))
         return tokens

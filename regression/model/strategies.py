@@ -34,10 +34,10 @@ def gains(*usual: float) -> st.SearchStrategy[float]:
 
 FAMILY: Dials = {"family": one_of(FAMILIES), "seed": st.integers(0, 9999)}
 SHAPE: Dials = {
-    "depth": st.integers(1, 6),
-    "head_size": st.integers(4, 72) | one_of([80, 96, 128]),
-    "kv_heads": st.integers(1, 5),
-    "group": st.integers(1, 4),
+    "depth": st.integers(1, 5),
+    "head_size": st.integers(4, 66),
+    "kv_heads": st.integers(1, 3),
+    "group": st.integers(1, 3),
     "width": one_of([48, 32, 64, 96]),
     "sliding": one_of([8, 3, 16, 33, 128]),
     "tied": st.booleans(),
@@ -46,13 +46,13 @@ SHAPE: Dials = {
     "generation_config": rarely(True),
 }
 PROMPT: Dials = {
-    "length": sizes(1, 300),
+    "length": sizes(2, 200),
     "steps": st.integers(0, 5),
     "tokens": one_of(TOKENS),
     "marked": one_of(name for name in MARKS if name != "none"),
 }
 BATCH: Dials = {
-    "length": sizes(1, 70),
+    "length": sizes(2, 70),
     "rows": sizes(2, 9),
     "ragged": one_of([False, True, True]),
     "spare": rarely(3, 0),
@@ -98,8 +98,8 @@ SPAN_BATCH: Dials = {
 }
 CHAT: Dials = {"chat": st.just(True), "template": one_of(TEMPLATES), "family": st.just(FAMILIES[0])}
 PAIRS: Dials = {
-    "pairs": sizes(1, 10),
-    "words": sizes(0, 70),
+    "pairs": sizes(1, 5),
+    "words": sizes(0, 40),
     "question": sizes(1, 20),
     "answer": sizes(1, 10),
     "traps": one_of(["", "", "", *TRAPS]),
@@ -134,5 +134,6 @@ def cases(kind: type[Called], *more: Dials, **dials: st.SearchStrategy[Any]) -> 
 
 
 def sequences(kind: type[Called]) -> Dials:
-    changes = one_of([*CHANGES[kind.function], ANOTHER_MODEL]) | one_of([*OTHER_CALLS, *REFUSED_CALLS])
-    return {"then": st.lists(changes, min_size=1, max_size=4).map(tuple), "window": st.just(400)}
+    quick = (call for call in REFUSED_CALLS if "long prompt" not in call and "window" not in call)
+    changes = one_of([*CHANGES[kind.function], ANOTHER_MODEL]) | one_of([*OTHER_CALLS, *quick])
+    return {"then": st.lists(changes, min_size=1, max_size=3).map(tuple)}

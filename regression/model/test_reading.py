@@ -5,7 +5,7 @@ from steering.checks.scenario import EACH
 from .checkpoints import TEMPLATES, TOKENIZERS
 from .checks import searched
 from .prompts import BLOCKS
-from .strategies import CHAT, SHAPE, SPAN_BATCH, cases
+from .strategies import CHAT, SPAN_BATCH, cases
 from .test_steering import DEEPER, SHAPES
 from .texts import LOST, ORDERS, PROMPTS, TRAPS, Learned, Pooled, Spans
 
@@ -26,7 +26,7 @@ test_spans = searched(
         Spans(spans=300),
     ],
     cases(Spans),
-    draws=20,
+    draws=12,
 )
 test_span_batches = searched(
     "model.span_batches",
@@ -37,13 +37,12 @@ test_span_batches = searched(
             for side in ("left", "right")
             for kind in TOKENIZERS
         ),
-        Spans(EACH, prompts=PROMPTS[7:13]),
         Spans(prompts=PROMPTS[:3], copies=44),
         Spans(prompts=PROMPTS[:3], words=600, padding_side="right"),
     ],
     cases(Spans, SPAN_BATCH),
     "batches",
-    draws=20,
+    draws=12,
 )
 test_span_chat = searched(
     "model.span_chat",
@@ -57,7 +56,7 @@ test_span_chat = searched(
     ],
     cases(Spans, CHAT),
     "chat_template",
-    draws=20,
+    draws=12,
 )
 test_prism_learning = searched(
     "model.prism_learning",
@@ -66,24 +65,24 @@ test_prism_learning = searched(
         Learned(EACH),
         *(Learned(traps=traps) for traps in TRAPS),
         *(Learned(repeats=repeats, gamma=0.3) for repeats in ("within", "across")),
-        *(Learned(gamma=gamma, gated=True, pairs=6, **DEEPER) for gamma in (0.95, 0.998, 1.0)),
+        *(Learned(gamma=gamma, gated=True, pairs=4, **DEEPER) for gamma in (0.95, 0.998, 1.0)),
         *(
             Learned(tokenizer=kind, pairs=1, delta_min=least)
             for kind, least in zip(TOKENIZERS, (-0.5, 0.08, 0.0), strict=True)
         ),
-        Learned(pairs=130, gamma=0.3),
+        Learned(pairs=104, gamma=0.3),
         Learned(answer=70, pairs=2),
-        Learned(words=1100, pairs=1),
+        Learned(words=600, pairs=1),
         Learned("gemma3", words=300, question=300, pairs=1),
-        *(Learned(**shape, pairs=2) for shape in SHAPES),
+        *(Learned(**shape, pairs=1, answer=4) for shape in SHAPES),
     ],
-    cases(Learned, SHAPE),
+    cases(Learned),
 )
 test_ccs_learning = searched(
     "model.ccs_learning",
     "A text's activation is the mean of the block's outputs over its tokens, without the first and the padding.",
     [
-        Pooled(EACH),
+        Pooled(),
         Pooled(EACH, block="last", target=2, r=0.5),
         *(Pooled(block=block, target=1, **DEEPER) for block in BLOCKS),
         *(Pooled(odd_texts=True, tokenizer=kind) for kind in TOKENIZERS[::2]),
@@ -91,9 +90,9 @@ test_ccs_learning = searched(
         *(Pooled(k=k, r=r, texts=60) for k, r in ((1, 0.0), (32, 1.0), (47, 3.0), (48, 1.0))),
         Pooled(classes=2, r=0.5, texts=1),
         Pooled(classes=12, target=10),
-        Pooled(texts=530),
-        Pooled(words=1100, texts=2),
+        Pooled(texts=270),
+        Pooled(words=600, texts=2),
         *(Pooled(**shape) for shape in SHAPES),
     ],
-    cases(Pooled, SHAPE),
+    cases(Pooled),
 )

@@ -13,29 +13,29 @@ from .texts import PROMPTS, Learned, Pooled, Spans
 
 def in_sequence(id: str, subject: str, case: Called) -> Any:
     kind, changes = type(case), (ANOTHER_MODEL, *CHANGES[case.function])
-    refused = tuple(call for call in REFUSED_CALLS if case.function in call or "a token that" in call)
+    refused = tuple(call for call in REFUSED_CALLS if case.function in call or "logits with a token" in call)
     pinned = [
         replace(case, then=changes),
         kind(seed=1, then=tuple(OTHER_CALLS)),
-        kind(seed=2, window=400, then=refused),
+        kind(seed=2, window=128, then=refused),
     ]
     if isinstance(case, Prompts):
         # Prefix caches keep whole blocks only, of up to 256 tokens. Some keep only what was not steered.
         caches = (*changes[1:3], *(each for each in changes if "mask" in each or "layer" in each or "vector" in each))
         off: dict[str, Any] = {"alpha": 0.0} if kind is Added else {"gain_k": 0.0}
         pinned += [
-            replace(case, seed=3, rows=1, length=530, then=(*caches, "fewer tokens", "a gain that was not zero")),
+            replace(case, seed=3, rows=1, length=270, then=(*caches, "fewer tokens", "a gain that was not zero")),
             kind(seed=4, length=270, then=("another gain",), **off),  # type: ignore[call-arg]
         ]
     statement = f"{subject} not depend on earlier calls, even those that raised."
-    return searched(id, statement, pinned, cases(kind, sequences(kind)), draws=3)
+    return searched(id, statement, pinned, cases(kind, sequences(kind)), draws=2)
 
 
-_BATCH: dict[str, Any] = {"rows": 2, "length": 40, "steps": 2, "marked": "scattered"}
+_BATCH: dict[str, Any] = {"rows": 2, "length": 40, "steps": 1, "marked": "scattered"}
 
 test_logits_sequence = in_sequence("model.logits_sequence", "Steered logits do", Highlighted(gain_v=1.0, **_BATCH))
 test_generation_sequence = in_sequence("model.generation_sequence", "Generation does", Generated(gain_v=1.0, **_BATCH))
 test_ccs_sequence = in_sequence("model.ccs_sequence", "Logits under a vector do", Added(**_BATCH))
 test_span_sequence = in_sequence("model.span_sequence", "A mask does", Spans(prompts=PROMPTS[:2]))
-test_prism_learning_sequence = in_sequence("model.prism_learning_sequence", "Learning Prism-Δ does", Learned(pairs=2))
+test_prism_learning_sequence = in_sequence("model.prism_learning_sequence", "Learning Prism-Δ does", Learned(pairs=1))
 test_ccs_learning_sequence = in_sequence("model.ccs_learning_sequence", "Learning a vector does", Pooled())

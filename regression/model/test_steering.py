@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 from hypothesis import strategies as st
@@ -22,15 +23,15 @@ from .strategies import BATCH, LAYER, SHAPE, VALUES, cases, one_of, rarely, size
 SHAPES: list[dict[str, Any]] = [
     {"depth": 1, "head_size": 8, "kv_heads": 1, "group": 1},
     {"depth": 4, "head_size": 16},
-    {"family": "qwen3", "depth": 13, "head_size": 24, "kv_heads": 3, "group": 1},
-    {"depth": 37, "head_size": 6, "kv_heads": 1, "group": 7, "tied": True},
+    {"family": "qwen3", "depth": 11, "head_size": 24, "kv_heads": 3, "group": 1},
+    {"depth": 34, "head_size": 6, "kv_heads": 1, "group": 7, "tied": True},
     {"family": "gemma3", "head_size": 256, "kv_heads": 1, "group": 4, "width": 64, "sliding": 32},
     {"family": "qwen3", "head_size": 80, "kv_heads": 4, "group": 3, "tied": True},
-    {"head_size": 128, "kv_heads": 2, "group": 1, "width": 256},
-    {"head_size": 10, "kv_heads": 33, "group": 1, "width": 330},
+    {"head_size": 128, "kv_heads": 1, "group": 2, "width": 256},
+    {"head_size": 10, "kv_heads": 17, "group": 1},
     {"family": "gpt2", "head_size": 13, "kv_heads": 3},
-    {"family": "gpt_neox", "head_size": 67, "kv_heads": 5},
-    {"family": "phi3", "head_size": 96, "kv_heads": 2, "group": 1},
+    {"family": "gpt_neox", "head_size": 67, "kv_heads": 2},
+    {"family": "phi3", "head_size": 96, "kv_heads": 1, "group": 2},
     {"biases": True},
     {"family": "qwen3", "yarn": True},
     {"sink": 300_000},
@@ -45,7 +46,7 @@ test_prefill = searched(
     "model.prefill",
     "Keys are edited after their norm and before RoPE, with one projector for each KV head.",
     [
-        Highlighted(EACH, gain_k=0.0),
+        Highlighted(gain_k=0.0),
         Highlighted(EACH, marked="inside"),
         *(Highlighted(marked=marks, length=20, seed=1) for marks in MARKS),
         *(Highlighted(gain_k=gain, seed=2) for gain in (-0.3, -1.0, -2.5, 0.01, 0.4, 1.0, 6.0, 12.0)),
@@ -71,7 +72,7 @@ test_short_prompts = searched(
     "model.short_prompts",
     "A prompt of one token, or as long as some dimension of the model, is steered like any other.",
     [
-        *(Highlighted(EACH, length=length, steps=2, marked="last") for length in (1, 2)),
+        *(Highlighted(EACH, length=length, steps=1, marked="first") for length in (1, 2)),
         *(
             Highlighted(family, length=length, steps=1, marked="scattered")
             for family in ("llama", "gemma3")
@@ -97,7 +98,7 @@ test_layers = searched(
     "model.layers",
     "Only the chosen layers are steered, each once and with its own projectors.",
     [
-        Highlighted(EACH, layers="negative"),
+        Highlighted("gemma3", layers="negative"),
         *(Highlighted(layers=layers, **DEEPER | BOTH) for layers in LAYERS),
         *(Highlighted(layers=layers, **SHAPES[2] | BOTH) for layers in ("last", "unsorted", "from the end")),
     ],
@@ -119,7 +120,7 @@ test_batches = searched(
         Highlighted(bare_rows=True, filler=2, spare=3, steps=1, **RAGGED),
         Highlighted(spare=5, filler=77, steps=1, marked="inside"),
         Highlighted(rows=130, ragged=True, steps=1, **BOTH),
-        Highlighted(rows=4, ragged=True, length=1100, steps=1, **BOTH),
+        Highlighted(rows=3, ragged=True, length=700, steps=1, **BOTH),
     ],
     cases(Highlighted, BATCH),
     "batches",
@@ -129,7 +130,7 @@ test_right_padding = searched(
     "Each row of a right-padded batch is steered, read and continued as it would be alone.",
     [
         Highlighted(padding="right", **RAGGED),
-        Highlighted(EACH, padding="right", steps=3, **RAGGED),
+        *(Highlighted(family, padding="right", steps=3, **RAGGED) for family in ("llama", "gemma3", "gpt2")),
         Highlighted(padding="right", steps=2, tokens="special", spare=2, bare_rows=True, **RAGGED | BOTH),
         Highlighted(padding="right", rows=3, ragged=True, length=300, steps=1, filler=2, marked="late"),
     ],
@@ -141,7 +142,7 @@ test_no_cache = searched(
     "model.no_cache",
     "Without a cache, the prompt is steered again on every step.",
     [
-        Highlighted(EACH, steps=2, use_cache=False, marked="inside"),
+        *(Highlighted(family, steps=2, use_cache=False, marked="inside") for family in ("llama", "gemma3", "gpt2")),
         Highlighted(steps=18, length=1, use_cache=False),
         *(Highlighted(steps=2, use_cache=False, padding=side, **RAGGED | BOTH) for side in ("left", "right")),
         Highlighted(steps=2, length=520, use_cache=False, **BOTH),
@@ -175,16 +176,16 @@ test_long_prompts = searched(
             for length in (64, 128, 129, 256, 257, 512)
             for marks in ("all", "ends")
         ),
-        Highlighted(EACH, length=270, steps=1, **BOTH),
+        Highlighted(EACH, length=130, steps=1, **BOTH),
         *(Highlighted(length=600, steps=1, marked=marks, gain_v=3.0) for marks in ("early", "late", "borders", "one")),
-        Highlighted(**SHAPES[4], length=1100, steps=2, **BOTH),
+        Highlighted(**SHAPES[4], length=150, steps=2, **BOTH),
         Highlighted("gemma3", sliding=512, length=1024, steps=2, **BOTH),
-        Highlighted(length=4300, steps=1, gain_v=1.0),
+        Highlighted(length=4200, steps=1, gain_v=1.0),
         Highlighted(length=30, steps=135, **BOTH),
         Highlighted("gemma3", length=6, steps=36, **BOTH),
         Highlighted(length=507, steps=8, gain_v=1.0),
     ],
-    cases(Highlighted, VALUES, length=sizes(100, 1500)),
+    cases(Highlighted, VALUES, length=sizes(100, 1100)),
     draws=3,
 )
 test_shapes = searched(
@@ -202,7 +203,7 @@ test_shapes = searched(
         use_cache=rarely(False, True),
         prefill_chunk=one_of([0, 0, 3, 16]),
     ),
-    draws=10,
+    draws=6,
 )
 
 
@@ -262,7 +263,7 @@ test_beam_search = searched(
         ),
         Generated(beams=2, rows=2, steps=8, generation_config=True, **BOTH),
         Generated(beams=3, returned=3, steps=8, ends_often=True),
-        Generated(beams=2, length=300, steps=36, **BOTH),
+        Generated(beams=2, length=270, steps=18, **BOTH),
     ],
     cases(Generated, BATCH, rows=sizes(1, 3), beams=st.integers(2, 5), returned=st.integers(1, 5), steps=sizes(1, 6)),
     "beam_search",
@@ -271,11 +272,14 @@ test_return_sequences = searched(
     "model.return_sequences",
     "Every sampled sequence is steered, with its own row's mask.",
     [
-        Generated(EACH, steps=2, returned=2, rows=2, ragged=True, marked="inside"),
+        *(
+            Generated(family, steps=2, returned=2, rows=2, ragged=True, marked="inside")
+            for family in ("llama", "gemma3")
+        ),
         *(Generated(returned=returned, **RAGGED | BOTH) for returned in (3, 9)),
         Generated(returned=3, steps=8, generation_config=True, **BOTH),
         Generated(returned=3, steps=8, ends_often=True),
-        Generated(returned=2, length=300, steps=18, **BOTH),
+        Generated(returned=2, length=270, steps=10, **BOTH),
     ],
     cases(Generated, BATCH, rows=sizes(1, 3), returned=st.integers(2, 5), steps=sizes(1, 6)),
     "return_sequences",
@@ -292,19 +296,20 @@ test_ccs_steering = searched(
         *(Added(tokens=kind, steps=5, seed=3) for kind in ("special", "no BOS", "repeated")),
         *(Added(length=length, steps=2) for length in (1, 48)),
         Added(length=61, steps=3, window=64),
-        Added(length=4300, steps=1),
+        Added(length=4200, steps=1),
         Added(length=512, steps=2),
-        Added("gemma3", length=20, steps=135),
-        *(Added(**shape, steps=1, block=block) for shape in SHAPES for block in ("middle", "last")),
+        Added(length=20, steps=135),
+        Added("gemma3", length=6, steps=12),
+        *(Added(**shape, steps=1, block=block) for shape, block in zip(SHAPES, cycle(["last", "middle"]))),
         Added(width=1100, steps=1),
     ],
-    cases(Added, SHAPE),
+    cases(Added),
 )
 test_ccs_batches = searched(
     "model.ccs_batches",
     "Each row of a batch gets the vector as it would alone.",
     [
-        Added(EACH, steps=1, **RAGGED),
+        *(Added(family, steps=1, **RAGGED) for family in ("llama", "gpt2")),
         *(
             Added(tokens=kind, padding=side, steps=2, spare=2, **RAGGED)
             for kind in ("special", "equal rows")

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import partial
@@ -41,6 +42,7 @@ def verify(
         raise SteeringError(f"-n takes a number of processes or auto, not {workers!r}")
     # The matrices are small: more threads gain nothing, and NumPy's and torch's would fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS" if model is None else "OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # torch and transformers bring millions of objects, which each full collection visits.
 
     from ..checks import engine
     from ..checks.run import Options, Run

@@ -18,7 +18,7 @@ from ..reference import prism_matrix
 Matrices = dict[int, Tensor]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=128)
 def open_model(name: str) -> tuple[Any, Any]:
     """In float32, and without the model's own decoding settings, such as a repetition penalty or an end token."""
     model, tokenizer = load_model(name, dtype="float32")
