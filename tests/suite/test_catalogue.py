@@ -11,7 +11,8 @@ from catalogue_tools import all_checks, first_failure, names_given, table_row
 from steering.checks.claims import CLAIMS
 from steering.faults import as_port, base_of, catalogue
 from steering.ports import Port, load_port
-from steering.ports.protocol import PROFILES, SIGNATURES
+from steering.ports.declarations import PROFILES
+from steering.ports.protocol import SIGNATURES
 from steering.properties.cases import Classes, Triplet
 
 DOCS = Path(__file__).parents[2] / "docs"
