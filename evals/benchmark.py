@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from steering.errors import SteeringError
-from steering.files import Record
+from steering.io.files import Record
 
 from .digests import digest
 from .prompts import FIRST_TOKEN, LIKELIHOOD, Prompt, Request

@@ -3,7 +3,7 @@
 import re
 from abc import ABC
 
-from steering.files import Record
+from steering.io.files import Record
 
 from . import fields
 from .benchmark import TEST, VALIDATION, Benchmark, Case

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from steering.errors import SteeringError
-from steering.files import Record
+from steering.io.files import Record
 
 from . import fields
 from .benchmark import TEST, VALIDATION, Benchmark, Case, Doc, Outcome, make_doc

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from steering.errors import SteeringError
-from steering.files import Record, read_text
-from steering.tables import has_columns, read_table
+from steering.io.files import Record, read_text
+from steering.io.tables import has_columns, read_table
 
 from . import fields
 from .sources import SAMPLE, Source

@@ -7,7 +7,7 @@ from typing import Any
 from scipy.special import softmax
 
 from steering.errors import SteeringError
-from steering.files import Record
+from steering.io.files import Record
 
 from .benchmark import TEST, VALIDATION, Benchmark, Case, Doc, Outcome, TaskOptions
 from .digests import digest

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from steering.errors import SteeringError
-from steering.files import Record
+from steering.io.files import Record
 
 
 def find(record: Record, path: str) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from steering.artifacts.loading import Artifact, load
 from steering.errors import SteeringError
-from steering.files import read_json
+from steering.io.files import read_json
 from steering.models.pairs import read_pairs
 from steering.ports import Port, load_port
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from steering.artifacts.provenance import revision
 from steering.errors import SteeringError
-from steering.files import replacing
+from steering.io.files import replacing
 from steering.models.contrasts import learn_contrasts
 from steering.models.sites import context_window, geometry
 from steering.models.spans import encode, tokenize

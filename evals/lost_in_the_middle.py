@@ -3,7 +3,7 @@
 from typing import Any
 
 from steering.errors import SteeringError
-from steering.files import Record
+from steering.io.files import Record
 
 from . import fields
 from .benchmark import Benchmark, Case, Doc, Outcome, make_doc

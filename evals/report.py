@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from steering.files import replacing
+from steering.io.files import replacing
 from steering.reports.pages import figure_uri, render_page
 
 from . import tables

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from steering.errors import SteeringError
-from steering.files import check_format, read_json
+from steering.io.files import check_format, read_json
 
 from .benchmark import Benchmark, Doc
 from .digests import digest

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from steering.errors import SteeringError
-from steering.files import MAX_BYTES, Record, read_records
-from steering.tables import read_table
+from steering.io.files import MAX_BYTES, Record, read_records
+from steering.io.tables import read_table
 
 SAMPLE = "sample"
 DATA = Path(__file__).parent / "data"

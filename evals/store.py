@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from steering.errors import SteeringError
-from steering.files import check_format, read_json, write_json
+from steering.io.files import check_format, read_json, write_json
 
 from .digests import digest
 

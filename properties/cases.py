@@ -6,8 +6,8 @@ import numpy as np
 
 from steering.checks.judges import Arguments
 from steering.checks.oracle_prism import discriminability
+from steering.numerics.precision import EPS32, rounded
 from steering.ports import Port
-from steering.ports.precision import EPS32, rounded
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,8 +11,8 @@ from steering.checks.judges import Arguments
 from steering.checks.oracle_ccs import CcsOracle
 from steering.checks.oracle_prism import PrismOracle, observed
 from steering.checks.subspaces import LOOSEST_BOUND, Spectrum
+from steering.numerics.precision import rounded
 from steering.ports import Port
-from steering.ports.precision import rounded
 
 ROWS = ("neutral", "positive", "negative")
 

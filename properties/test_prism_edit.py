@@ -10,8 +10,8 @@ from steering.checks.comparison import Comparison, close
 from steering.checks.judges import Arguments
 from steering.checks.oracle_edits import exact_edit, per_head
 from steering.checks.subspaces import LOOSEST_BOUND
+from steering.numerics.precision import rounded
 from steering.ports import Port
-from steering.ports.precision import rounded
 
 from .cases import Tokens
 from .strategies import choice, tokens

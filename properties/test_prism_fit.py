@@ -9,8 +9,8 @@ from steering.checks.check import check
 from steering.checks.comparison import Comparison, close, near, norm, within
 from steering.checks.oracle_prism import PrismOracle, discriminability
 from steering.checks.subspaces import LOOSEST_BOUND, is_projector, rank_of
+from steering.numerics.precision import rounded
 from steering.ports import Port
-from steering.ports.precision import rounded
 
 from .cases import Triplet, orthonormal
 from .fits import PrismFit, map_rows, same_prism_fit

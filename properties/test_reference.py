@@ -9,8 +9,8 @@ from steering import reference
 from steering.checks.check import check
 from steering.checks.comparison import Comparison, near, norm
 from steering.checks.subspaces import LOOSEST_BOUND
+from steering.numerics.precision import EPSILON
 from steering.ports import Port
-from steering.ports.precision import EPSILON
 
 from .cases import Classes, Triplet, orthonormal
 from .fits import ROWS

@@ -23,7 +23,7 @@ from steering.checks.search import Search
 from steering.checks.verdict import Result, Verdict
 from steering.errors import SteeringError
 from steering.faults import as_port, catalogue
-from steering.files import check_format, read_json, write_json, write_text
+from steering.io.files import check_format, read_json, write_json, write_text
 from steering.ports import Port, PortError, wire
 
 from . import pinned

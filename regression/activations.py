@@ -29,7 +29,7 @@ def recorded() -> dict[str, np.ndarray]:
 
 
 def record() -> None:
-    from steering.files import replacing
+    from steering.io.files import replacing
     from steering.models.pairs import read_pairs
     from steering.models.sites import sites
     from steering.ports.decoding import open_model

@@ -8,9 +8,6 @@ from typer import Exit, Option
 from steering.cli.options import Device, Dtype
 from steering.errors import SteeringError, SteeringWarning
 
-from .speed_figures import Results
-from .speed_report import regressions, report
-
 PARTS = ("kernels", "latency", "hooks", "learning")
 
 
@@ -33,12 +30,16 @@ def speed(
         raise SteeringError(f"--only has no part {unknown[0]!r}; use some of {','.join(PARTS)}")
     if not math.isfinite(tolerance):
         raise SteeringError(f"--tolerance is {tolerance}; give a finite number")
-    old = Results.load(compare) if compare else None
 
-    from .speed import Plan, measure
+    from .speed.figures import SpeedRun
+    from .speed.report import report
+
+    old = SpeedRun.load(compare) if compare else None
+
+    from .speed.run import Plan, measure
 
     new = measure(Plan(parts, model, dtype, device, data, batch, tokens, rounds))
-    regressed = regressions(new, old, tolerance) if old else []
+    regressed = new.regressions(old, tolerance) if old else []
     print("\n".join(report(new, old, regressed)))
     if json:
         new.save(json)

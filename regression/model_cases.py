@@ -10,8 +10,8 @@ import numpy as np
 
 from steering.checks.check import NotCovered
 from steering.checks.environment import environment
+from steering.numerics.precision import EPS32, EPSILON
 from steering.ports import Port
-from steering.ports.precision import EPS32, EPSILON
 
 FAMILIES = ("llama", "qwen3", "gemma3")
 

@@ -11,8 +11,8 @@ from steering.checks.check import NotCovered, check
 from steering.checks.comparison import Comparison, close
 from steering.checks.oracle_ccs import CcsOracle
 from steering.checks.oracle_prism import PrismOracle, discriminability
+from steering.numerics.precision import EPS32
 from steering.ports import Port
-from steering.ports.precision import EPS32
 
 from .model_cases import CLASSES, PAIRS, OnModel, block_number
 

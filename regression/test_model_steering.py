@@ -10,8 +10,8 @@ import torch
 from steering.checks.check import NotCovered, check
 from steering.checks.comparison import Comparison, close
 from steering.checks.environment import environment
+from steering.numerics.precision import EPS32
 from steering.ports import Port, PortRaised
-from steering.ports.precision import EPS32
 
 from .model_cases import Added, Highlighted, OnModel, block_number
 from .model_oracle import Expected, expected, expected_highlighted, log_softmax

@@ -10,7 +10,7 @@ from gguf import GGUFWriter
 from torch import Tensor
 
 from ..errors import SteeringError
-from ..files import replacing
+from ..io.files import replacing
 from .authors import NEGATIVE, POSITIVE, other_half
 from .ccs import Ccs
 from .prism import Channel, Prism

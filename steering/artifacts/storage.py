@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import SteeringError
-from ..files import check_format, replacing
+from ..io.files import check_format, replacing
 from ..models.sites import Geometry
 from .provenance import Provenance
 

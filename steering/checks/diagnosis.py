@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..numerics.precision import EPSILON
 from ..ports import Call, Port, PortError, PortLost
-from ..ports.precision import EPSILON
 from .check import Check, Trial
 from .comparison import norm
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import NoRecords, SteeringError
-from ..files import read_text
-from ..tables import has_columns, read_table
+from ..io.files import read_text
+from ..io.tables import has_columns, read_table
 
 _ENTRY = re.compile(r'"?([\w.]+)"?(?:[\s:,;|=#]+(.*))?')
 

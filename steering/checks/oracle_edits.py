@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .. import reference
-from ..ports.precision import EPS32, EPSILON, UNDERFLOW
+from ..numerics.precision import EPS32, EPSILON, UNDERFLOW
 
 
 def exact_edit(

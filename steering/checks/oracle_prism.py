@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..numerics.precision import EPS32, EPSILON, UNDERFLOW
 from ..ports import Port
-from ..ports.precision import EPS32, EPSILON, UNDERFLOW
 from .comparison import Comparison, close, near, norm
 from .subspaces import Spectrum, solver_noise, sum_noise
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ports.precision import EPS32, EPSILON, UNDERFLOW
+from ..numerics.precision import EPS32, EPSILON, UNDERFLOW
 from .comparison import Comparison, near, norm, within
 
 # A wrong direction moves a projector by up to √2, so a looser bound than this proves little.

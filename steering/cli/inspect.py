@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..errors import SteeringError
-from ..files import write_json, write_text
+from ..io.files import write_json, write_text
 from .export import refuse_to_overwrite
 from .verdicts import HtmlPath, JsonPath
 

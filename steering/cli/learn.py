@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import SteeringError, SteeringWarning
-from ..tables import read_labelled
+from ..io.tables import read_labelled
 from .options import Device, Dtype, Model
 
 if TYPE_CHECKING:

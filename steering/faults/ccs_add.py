@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from ..ports.precision import rounded
+from ..numerics.precision import rounded
 from .fault import Fault
 
 

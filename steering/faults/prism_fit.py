@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from ..ports.precision import EPS32, rounded
+from ..numerics.precision import EPS32, rounded
 from .fault import Fault
 
 

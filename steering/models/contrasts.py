@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..errors import SteeringError, SteeringWarning
-from ..files import Record
+from ..io.files import Record
 from ..reference import Contrast, Profile
 from .capture import capture, observing, right_padded
 from .pairs import Pairs, Reading, Triplet, read_pairs, triplets

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import SteeringError
-from ..files import Record
+from ..io.files import Record
+from ..io.tables import read_table
 from ..reference import Profile
-from ..tables import read_table
 from .markers import Span
 from .spans import tokenize
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ..errors import SteeringError
-from ..files import read_json, write_json
+from ..io.files import read_json, write_json
 
 _SPECIAL = ["<pad>", "<s>", "</s>"]
 _WORDS = (

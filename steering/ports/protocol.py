@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import SteeringError
-from .precision import EPSILON
+from ..numerics.precision import EPSILON
 
 PROFILES = ("released", "paper")
 FEATURES = (

@@ -4,7 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ..checks.verdict import Verdict
-from ..files import write_json, write_text
+from ..io.files import write_json, write_text
 from . import markdown
 from .pages import TEMPLATES, render_page
 from .terminal import percent, printable

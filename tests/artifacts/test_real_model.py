@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import steering
+from steering.io.tables import read_labelled
 from steering.models.contrasts import learn_contrasts
 from steering.models.loading import load_model
 from steering.models.pairs import read_pairs, triplets
 from steering.reference import seka_projectors
-from steering.tables import read_labelled
 
 pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
 

@@ -15,7 +15,7 @@ from steering.evals.emotion_confound import TOPICS, confounds, parts
 from steering.evals.emotion_data import by_class
 from steering.evals.emotions import GoEmotions
 from steering.evals.sources import DATA
-from steering.files import Record
+from steering.io.files import Record
 
 ROWS = [json.loads(line) for line in (DATA / "goemotions.jsonl").read_text().splitlines()]
 TSV = "".join(f"{row['text']}\t{','.join(map(str, row['labels']))}\tid\n" for row in ROWS)

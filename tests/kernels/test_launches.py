@@ -10,8 +10,8 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from steering.kernels import launches  # noqa: E402
-from steering.regression.kernel_compilation import evidence  # noqa: E402
-from steering.regression.test_kernel_compilation import shortcomings  # noqa: E402
+from steering.regression.kernels.compilation import evidence  # noqa: E402
+from steering.regression.kernels.test_compilation import shortcomings  # noqa: E402
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="Triton cannot compile under TRITON_INTERPRET")
 

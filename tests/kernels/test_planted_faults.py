@@ -10,14 +10,14 @@ from steering import reference
 from steering.checks.environment import environment
 from steering.checks.search import Search
 from steering.ports import Port, load_port
-from steering.regression.test_kernel_sizes import Large
+from steering.regression.kernels.test_sizes import Large
 
 pytest.importorskip("triton")
 
 CHECKS = {
     test.check.id.removeprefix("kernel."): test.check
     for module in ("results", "sizes", "model")
-    for name, test in vars(import_module(f"steering.regression.test_kernel_{module}")).items()
+    for name, test in vars(import_module(f"steering.regression.kernels.test_{module}")).items()
     if name.startswith("test_")
 }
 

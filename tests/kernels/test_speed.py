@@ -1,7 +1,6 @@
 """What `steering speed` measures and how it judges. No test depends on how long anything takes."""
 
 import json
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +10,11 @@ import torch
 
 from steering.models.pairs import read_pairs
 from steering.models.tiny import save_tiny, tiny_model, tiny_tokenizer
-from steering.regression import speed, speed_models
-from steering.regression.speed_baselines import span_mask
-from steering.regression.speed_figures import KINDS, Figure, Results
-from steering.regression.speed_learning import learn
-from steering.regression.speed_timing import interleave, peak_memory
+from steering.regression.baselines import span_mask
+from steering.regression.speed import models, run
+from steering.regression.speed.figures import KINDS, Figure, SpeedRun
+from steering.regression.speed.learning import learn
+from steering.regression.speed.timing import interleave, peak_memory
 
 SAVED = Path(__file__).parents[1] / "data" / "speed-v1.json"
 QUICK = ("--rounds", 2, "--batch", 2, "--tokens", 16, "--device", "cpu")
@@ -31,15 +30,15 @@ def replayed(monkeypatch):
     """Makes a run answer with the saved figures, of which some are scaled."""
 
     def replay(**factors):
-        saved = Results.load(SAVED)
+        saved = SpeedRun.load(SAVED)
         figures = [scaled(each, factors.get(each.id.replace(".", "_"), 1)) for each in saved.figures]
-        monkeypatch.setattr(speed, "measure", lambda plan: replace(saved, figures=figures))
+        monkeypatch.setattr(run, "measure", lambda plan: saved.model_copy(update={"figures": figures}))
 
     return replay
 
 
 def scaled(figure, factor):
-    return replace(figure, value=figure.value * factor, low=figure.low * factor, high=figure.high * factor)
+    return figure.model_copy(update={name: getattr(figure, name) * factor for name in ("value", "low", "high")})
 
 
 def test_a_whole_run_without_a_model(cli, tmp_path):
@@ -47,7 +46,7 @@ def test_a_whole_run_without_a_model(cli, tmp_path):
     data.write_text(json.dumps([record.fields for record in read_pairs()[:1]]))
     done = cli("speed", *QUICK, "--data", data, "--json", tmp_path / "run.json")
     assert done.returncode == 0
-    figures = Results.load(tmp_path / "run.json").figures
+    figures = SpeedRun.load(tmp_path / "run.json").figures
     assert [each.id for each in figures] == [id for id in KINDS if not id.startswith("memory")]
     assert all(each.value > 0 and each.target is None for each in figures)
     assert "Targets not measured" in done.stdout and " met" not in done.stdout
@@ -70,24 +69,24 @@ def test_a_failing_compiler_leaves_its_figure_not_measured(cli, monkeypatch):
 
 
 def test_the_gpu_default_has_the_size_of_qwen3_4b(monkeypatch):
-    monkeypatch.setitem(speed_models._STAND_INS, "meta", speed_models._STAND_INS["cuda"])
-    model = speed_models.stand_in(torch.device("meta"), torch.bfloat16).model
+    monkeypatch.setitem(models._STAND_INS, "meta", models._STAND_INS["cuda"])
+    model = models.stand_in(torch.device("meta"), torch.bfloat16).model
     assert model.num_parameters() == pytest.approx(4.02e9, rel=0.002)
 
 
 def test_extra_memory_is_the_steered_peak_less_the_unsteered(monkeypatch):
-    subject = speed_models.Subject("tiny", tiny_model("qwen3"), tiny_tokenizer())
-    prism, peaks = learn(subject, [read_pairs()[0].fields]), iter([8e9, 8.01e9, 8e9, 8.04e9])
-    monkeypatch.setattr(speed_models, "peak_memory", lambda run: (run(), next(peaks))[1])
-    figures = list(speed_models._measure_memory(subject.model, prism, (2, 16), "", targeted=True))
+    timed = models.TimedModel("tiny", tiny_model("qwen3"), tiny_tokenizer())
+    prism, peaks = learn(timed, [read_pairs()[0].fields]), iter([8e9, 8.01e9, 8e9, 8.04e9])
+    monkeypatch.setattr(models, "peak_memory", lambda run: (run(), next(peaks))[1])
+    figures = list(models._measure_memory(timed.model, prism, (2, 16), "", targeted=True))
     assert [(round(each.value, 3), each.meets_target) for each in figures] == [(0.01, True), (0.04, False)]
 
 
 def test_the_stopwatch_sees_every_hook_and_leaves_none_behind(monkeypatch):
     ticks = iter(range(100))
-    monkeypatch.setattr(speed_models, "time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
+    monkeypatch.setattr(models, "time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
     layer, register = torch.nn.Identity(), torch.nn.Module.register_forward_hook
-    with speed_models._timing_hooks() as watch:
+    with models._timing_hooks() as watch:
         layer.register_forward_pre_hook(lambda *_: None, with_kwargs=True)
         layer.register_forward_hook(lambda module, args, output: output + 1)
     assert (layer(1), watch.seconds) == (2, 2)
@@ -117,7 +116,7 @@ def test_a_ratio_is_taken_within_each_round():
     assert (figure.low, figure.value, figure.high, figure.meets_target) == (1.5, 2, 2.5, False)
 
 
-def test_each_row_has_its_share_highlighted():
+def test_each_row_has_its_fraction_highlighted():
     assert span_mask(32, 4608).sum(1).unique().tolist() == [round(0.7 * 4608)]
 
 
@@ -149,7 +148,7 @@ def test_compare_gates_on_a_regression(cli, replayed):
 
 
 def test_a_version_1_file_opens_whole(tmp_path):
-    Results.load(SAVED).save(tmp_path / "again.json")
+    SpeedRun.load(SAVED).save(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text("utf-8")) == json.loads(SAVED.read_text("utf-8"))
 
 
@@ -159,14 +158,15 @@ def test_a_version_1_file_opens_whole(tmp_path):
         (lambda run: run.update(format="other"), "is not a steering-speed file"),
         (lambda run: run.update(version=2), "upgrade"),
         (lambda run: run.pop("figures"), "'figures' is missing"),
+        (lambda run: run["figures"][0].update(low=9), "not between its low and high"),
         (lambda run: run.update(figures=[3]), "is damaged"),
         (lambda run: run["figures"][0].update(value=float("nan")), "is damaged"),
     ],
 )
 def test_a_damaged_file_is_refused_before_measuring(cli, tmp_path, damage, message):
-    run = json.loads(SAVED.read_text("utf-8"))
-    damage(run)
-    (tmp_path / "old.json").write_text(json.dumps(run))
+    saved = json.loads(SAVED.read_text("utf-8"))
+    damage(saved)
+    (tmp_path / "old.json").write_text(json.dumps(saved))
     done = cli("speed", "--compare", tmp_path / "old.json")
     assert done.returncode == 2 and message in done.stderr and "measuring" not in done.stderr
 

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from steering import SteeringError, SteeringWarning
-from steering.tables import read_labelled
+from steering.io.tables import read_labelled
 
 CLASSES = {"joy": ['Yes, "really"; wow', "fine"], "3": ["so so"]}
 JSON = [

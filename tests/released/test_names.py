@@ -3,9 +3,11 @@
 import dataclasses
 import inspect
 import json
-import subprocess
+import runpy
 import sys
+from importlib import import_module
 from importlib.resources import files
+from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 from pkgutil import resolve_name
@@ -16,6 +18,7 @@ from typer.main import get_command
 import steering
 from steering.cli import app
 from steering.faults import catalogue
+from steering.moved import MOVED
 from steering.ports import load_port
 
 NAMES = json.loads(Path(__file__).with_name("names.json").read_text("utf-8"))
@@ -91,8 +94,19 @@ def test_the_task_files_stay_in_their_folder():
     "module",
     ["steering.evals.speedup", "steering.regression.activations", "steering.regression.kernel_compilation"],
 )
-def test_modules_that_run_as_programs_are_found(module, tmp_path):
+def test_modules_that_run_as_programs_are_found(module):
     """As `python -m` finds them, but without their minutes of work."""
-    program = f"import importlib.util as u; print(u.find_spec({module!r}).loader.get_code({module!r}).co_consts)"
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
-    assert "'__main__'" in done.stdout, done.stderr
+    if "kernel" in module:
+        pytest.importorskip("triton")
+    assert find_spec(module).loader.get_code(module)
+    assert '__name__ == "__main__"' in inspect.getsource(import_module(module))
+
+
+def test_an_old_name_imports_and_runs_the_module_of_the_new_one(tmp_path, monkeypatch, capsys):
+    (tmp_path / "new_home.py").write_text("import sys\nif __name__ == '__main__':\n    print(sys.argv[1:])\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(MOVED, "steering.old_home", "new_home")
+    monkeypatch.setattr(sys, "argv", ["-m", "90"])
+    runpy.run_module("steering.old_home", run_name="__main__", alter_sys=True)
+    assert capsys.readouterr().out == "['90']\n"
+    assert import_module("steering.old_home") is import_module("new_home")

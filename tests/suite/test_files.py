@@ -4,9 +4,9 @@ import gzip
 
 import pytest
 
-from steering import files
 from steering.checks.expected import read_expected_failures
 from steering.errors import SteeringError
+from steering.io import files
 
 LINES = '{"a": 1, "b": "é"}\n{"a": 2, "b": ""}\n'
 

@@ -11,8 +11,8 @@ from catalogue_tools import all_checks
 
 from steering.checks.judges import JUDGES
 from steering.checks.search import Search
+from steering.numerics.precision import EPS32, rounded
 from steering.ports import Port
-from steering.ports.precision import EPS32, rounded
 
 
 @dataclass

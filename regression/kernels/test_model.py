@@ -17,8 +17,8 @@ from steering.models.sites import geometry, sites
 from steering.models.tiny import tiny_model
 from steering.ports import Port
 
-from .kernel_backend import device_for, launch, values
-from .speed_baselines import editing, plain_edit
+from ..baselines import editing, plain_edit
+from .backend import device_for, kernel_check, launch, values
 
 # From the model, the mask and the matrices `[2, L, H, d, d]` of keys and values.
 Steering = Callable[[Any, Tensor, Tensor], AbstractContextManager[None]]
@@ -66,13 +66,13 @@ def _compare(case: ModelCase, steering: Steering) -> Comparison:
     return near("the logits", fused, exact, 2 * norm(plain - exact) + torch.finfo(dtype).eps * norm(exact))
 
 
-def _model_check(precision: str) -> Any:
-    def agrees(port: Port, case: ModelCase) -> Iterator[Comparison]:
-        yield _compare(case, partial(_hooked, partial(launch, port, "edit_kernel")))
+def _agrees(port: Port, case: ModelCase) -> Iterator[Comparison]:
+    yield _compare(case, partial(_hooked, partial(launch, port, "edit_kernel")))
 
-    agrees.__name__ = f"test_model_{precision}"
-    agrees.__doc__ = f"In {precision}, a model with the edit kernel and flash attention agrees with eager attention."
-    return check(f"kernel.model_{precision}", "edit_kernel", pinned=_cases(precision))(agrees)
+
+def _model_check(precision: str) -> Any:
+    statement = f"In {precision}, a model with the edit kernel and flash attention agrees with eager attention."
+    return kernel_check(f"model_{precision}", "edit_kernel", statement, _agrees, pinned=_cases(precision))
 
 
 test_model_float16, test_model_bfloat16 = map(_model_check, ("float16", "bfloat16"))

@@ -7,9 +7,9 @@ import torch
 from steering import reference
 from steering.kernels import HeadEdit, Tokens, VectorAdd
 
-from .speed_baselines import HIGHLIGHTED, plain_edit, span_mask
-from .speed_figures import Figure, Missing
-from .speed_timing import Run, describe, device_clock, interleave
+from ..baselines import HIGHLIGHTED, plain_edit, span_mask
+from .figures import Figure, Missing
+from .timing import Run, describe, device_clock, interleave
 
 Shape = tuple[int, int, int, int]
 
@@ -52,8 +52,10 @@ def _measure_edit(shape: Shape, device: torch.device, dtype: torch.dtype, rounds
     try:
         compiled(x, mask, narrow_matrix)
         runs["compile"] = lambda: compiled(x, mask, narrow_matrix)
-    except torch._dynamo.exc.BackendCompilerFailed as error:  # Mostly for want of a C++ compiler.
-        yield Missing("edit.over_compile", f"torch.compile failed: {str(error).strip().splitlines()[0]}")
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # Mostly for want of a C++ compiler.
+        yield Missing(id="edit.over_compile", reason=f"torch.compile failed: {str(error).strip().splitlines()[0]}")
     seconds = interleave(f"the edit: {setting}", runs, rounds, device_clock(device))
     targeted = device.type == "cuda" and dtype == torch.bfloat16
     headline = targeted and shape == GPU_SHAPES[0]

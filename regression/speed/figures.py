@@ -1,16 +1,12 @@
 """The figures of a speed run: their targets, their file, and the comparison of two runs."""
 
-import math
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from steering.errors import SteeringError
-from steering.files import check_format, read_json, write_json
+from pydantic import BaseModel, model_validator
 
-FORMAT, VERSION = "steering-speed", 1
+from steering.io.documents import Document
 
 
 class Kind(NamedTuple):
@@ -22,10 +18,10 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "edit.bandwidth": Kind("edit: share of copy bandwidth", True, 0.8),
+    "edit.bandwidth": Kind("edit: fraction of copy bandwidth", True, 0.8),
     "edit.over_hook": Kind("edit: times as fast as the PyTorch hook", True, 25),
     "edit.over_compile": Kind("edit: times as fast as torch.compile", True, 2),
-    "add.bandwidth": Kind("CCS add: share of copy bandwidth", True),
+    "add.bandwidth": Kind("CCS add: fraction of copy bandwidth", True),
     "add.over_pytorch": Kind("CCS add: times as fast as PyTorch", True),
     "long.prism": Kind("long prefill, Prism-Δ / unsteered", target=1.02),
     "long.prism_v": Kind("long prefill, Prism-ΔV / unsteered", target=1.02),
@@ -35,8 +31,10 @@ KINDS = {
     "short.hook": Kind("short prefill, PyTorch hook / unsteered"),
     "memory.prism": Kind("extra GB at the peak, Prism-Δ", target=0.03, resolution=0.005),
     "memory.prism_v": Kind("extra GB at the peak, Prism-ΔV", target=0.03, resolution=0.005),
-    "hooks.prism": Kind("share of a generation in hooks, Prism-Δ", target=0.01, target_on="cpu", resolution=0.002),
-    "hooks.prism_v": Kind("share of a generation in hooks, Prism-ΔV", target=0.01, target_on="cpu", resolution=0.002),
+    "hooks.prism": Kind("fraction of a generation in hooks, Prism-Δ", target=0.01, target_on="cpu", resolution=0.002),
+    "hooks.prism_v": Kind(
+        "fraction of a generation in hooks, Prism-ΔV", target=0.01, target_on="cpu", resolution=0.002
+    ),
     "learning.time": Kind("learning / unbatched forward passes", target=0.3, target_on="cpu"),
     "learning.memory": Kind("learning's peak memory, 10× pairs / 1×", target=1.1, target_on="cpu"),
 }
@@ -44,8 +42,7 @@ KINDS = {
 BASELINES = ("long.hook", "short.hook")
 
 
-@dataclass(frozen=True)
-class Figure:
+class Figure(BaseModel, frozen=True, allow_inf_nan=False):
     """The median over rounds, between its quartiles."""
 
     id: str
@@ -54,15 +51,24 @@ class Figure:
     low: float
     high: float
     rounds: int
-    target: float | None = None
-    seconds: Mapping[str, float] = field(default_factory=dict)  # The median time of each side.
+    target: float | None
+    seconds: dict[str, float]  # The median time of each side.
+
+    @model_validator(mode="after")
+    def _is_in_order(self) -> Self:
+        if not self.low <= self.value <= self.high:
+            raise ValueError(f"the value of {self.id} is not between its low and high")
+        return self
 
     @classmethod
     def of(cls, id: str, setting: str, samples: Iterable[float], *, targeted: bool, **sides: Iterable[float]) -> Self:
         values = [float(sample) for sample in samples]
         low, value, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
         seconds = {name: float(statistics.median(times)) for name, times in sides.items()}
-        return cls(id, setting, value, low, high, len(values), KINDS[id].target if targeted else None, seconds)
+        target, rounds = KINDS[id].target if targeted else None, len(values)
+        return cls(
+            id=id, setting=setting, value=value, low=low, high=high, rounds=rounds, target=target, seconds=seconds
+        )
 
     @classmethod
     def ratio(cls, id: str, setting: str, seconds: Mapping[str, Any], top: str, bottom: str, *, targeted: bool) -> Self:
@@ -87,43 +93,28 @@ class Figure:
         return before - after if KINDS[self.id].higher_is_better else after - before
 
 
-class Missing(NamedTuple):
+class Missing(BaseModel):
     """A figure that was not measured."""
 
     id: str
     reason: str
 
 
-@dataclass(frozen=True)
-class Results:
-    machine: Mapping[str, Any]
+class SpeedRun(Document):
+    """What `steering speed --json` writes."""
+
+    format: Literal["steering-speed"] = "steering-speed"
+    version: Literal[1] = 1
+    machine: dict[str, Any]
     figures: list[Figure]
     not_measured: list[Missing]
 
-    def save(self, path: Path) -> None:
-        missing = [each._asdict() for each in self.not_measured]
-        write_json(path, {"format": FORMAT, "version": VERSION, **asdict(self), "not_measured": missing})
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        document = read_json(path)
-        check_format(document, FORMAT, VERSION, path)
-        try:
-            figures = [_read_figure(fields) for fields in document["figures"]]
-            missing = [Missing(fields["id"], fields["reason"]) for fields in document["not_measured"]]
-            return cls(dict(document["machine"]), figures, missing)
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise SteeringError(f"{path} is damaged ({cause}); save it again with steering speed --json") from None
+    remedy = "save it again with steering speed --json"
 
     def counterpart(self, figure: Figure) -> Figure | None:
         """The same figure in the same setting."""
         return next((own for own in self.figures if (own.id, own.setting) == (figure.id, figure.setting)), None)
 
-
-def _read_figure(fields: Mapping[str, Any]) -> Figure:
-    value, low, high = (float(fields[name]) for name in ("value", "low", "high"))
-    if not -math.inf < low <= value <= high < math.inf:
-        raise ValueError(f"the value of {fields['id']} is not a number between its low and high")
-    target = None if fields["target"] is None else float(fields["target"])
-    return Figure(fields["id"], fields["setting"], value, low, high, int(fields["rounds"]), target, fields["seconds"])
+    def regressions(self, old: Self, tolerance: float) -> list[Figure]:
+        pairs = ((figure, old.counterpart(figure)) for figure in self.figures)
+        return [figure for figure, before in pairs if before and figure.regressed_from(before, tolerance)]

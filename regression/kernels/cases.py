@@ -11,8 +11,9 @@ from torch import Tensor
 
 from steering.checks.comparison import Comparison, close
 from steering.checks.oracle_edits import exact_add, exact_edit
+from steering.ports import Port, PortError
 
-from .kernel_backend import device_for, values
+from .backend import device_for, launch, values
 
 # From `B, T, H, d` to the shape of a buffer, and from that buffer to the `[B, T, H, d]` view.
 LAYOUTS: dict[str, tuple[Callable[..., tuple[int, ...]], Callable[[Tensor], Tensor]]] = {
@@ -25,10 +26,12 @@ LAYOUTS: dict[str, tuple[Callable[..., tuple[int, ...]], Callable[[Tensor], Tens
 MASKS = ("full", "empty", "last", "ragged", "scattered")
 
 
-class EditInputs(NamedTuple):
+class Problem(NamedTuple):
+    """Activations, how to steer them or copies of them with a port's kernel, and how to judge the result."""
+
     x: Tensor
-    mask: Tensor
-    matrix: Tensor
+    steer: Callable[[Port, Tensor], Tensor]
+    judge: Callable[[Tensor], Comparison]
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class EditCase:
     swamped: bool = False  # One large term in each sum, and many that half-precision accumulation would drop.
     seed: int = 0
 
-    def build(self) -> tuple[Tensor, EditInputs]:
-        """The buffer, and the arguments, of which `x` is a view of it."""
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """A buffer, the view `x` of it, the mask and the matrix."""
         device, dtype = device_for(self.precision), getattr(torch, self.precision)
         random = torch.Generator().manual_seed(self.seed)
         shape, view = LAYOUTS[self.layout]
@@ -60,7 +63,7 @@ class EditCase:
         if self.gated:
             matrix[::2] = 0
         buffer = buffer.to(device, dtype)
-        return buffer, EditInputs(view(buffer), self._mask(random).to(device), matrix.to(device, dtype))
+        return buffer, view(buffer), self._mask(random).to(device), matrix.to(device, dtype)
 
     def _mask(self, random: torch.Generator) -> Tensor:
         column = torch.arange(self.length).expand(self.batch, -1)
@@ -73,11 +76,16 @@ class EditCase:
             "scattered": torch.rand(column.shape, generator=random) < 0.7,
         }[self.marks]
 
-    def judge(self, inputs: EditInputs) -> Callable[[Tensor], Comparison]:
-        """Call it before the kernel overwrites `x`."""
-        mask, weight = inputs.mask.cpu().numpy(), np.ones(self.heads)
-        exact, tolerance = exact_edit(self.precision, values(inputs.x), mask, values(inputs.matrix), weight, gain=1)
-        return lambda x: close("x", values(x), exact, tolerance * mask[..., None, None])
+    def problem(self) -> Problem:
+        _, x, mask, matrix = self.tensors()
+        marked = mask.cpu().numpy()
+        exact, tolerance = exact_edit(self.precision, values(x), marked, values(matrix), np.ones(self.heads), gain=1)
+
+        def steer(port: Port, x: Tensor) -> Tensor:
+            launch(port, "edit_kernel", x, mask.repeat(len(x) // self.batch, 1), matrix)
+            return x
+
+        return Problem(x, steer, lambda x: close("x", values(x), exact, tolerance * marked[..., None, None]))
 
 
 @dataclass(frozen=True)
@@ -92,19 +100,24 @@ class AddCase:
     sliced: bool = False  # A view with gaps between its tokens.
     seed: int = 0
 
-    def build(self) -> tuple[Tensor, Tensor]:
+    def problem(self) -> Problem:
         device, dtype = device_for(self.precision), getattr(torch, self.precision)
         random = torch.Generator().manual_seed(self.seed)
         hidden = self.scale * torch.randn(self.batch, self.length, self.size * (1 + self.sliced), generator=random)
         if self.extremes:
             hidden[:, -1] = 0
             hidden[:, 0, self.size // 3] = 12_000
-        vector = 3 * torch.randn(self.size, generator=random)
-        return hidden.to(device, dtype)[..., : self.size], vector.to(device, dtype)
-
-    def judge(self, hidden: Tensor, vector: Tensor) -> Callable[[Tensor], Comparison]:
+        vector = (3 * torch.randn(self.size, generator=random)).to(device, dtype)
+        hidden = hidden.to(device, dtype)[..., : self.size]
         exact, tolerance = exact_add(self.precision, values(hidden), values(vector), alpha=self.alpha)
-        return lambda steered: close("hidden", values(steered), exact, tolerance)
+
+        def steer(port: Port, hidden: Tensor) -> Tensor:
+            result = launch(port, "add_kernel", hidden, vector, alpha=self.alpha)
+            if not isinstance(result, Tensor) or (result.shape, result.dtype) != (hidden.shape, hidden.dtype):
+                raise PortError("add_kernel must return a tensor with the shape and dtype of hidden")
+            return result
+
+        return Problem(hidden, steer, lambda steered: close("hidden", values(steered), exact, tolerance))
 
 
 def pinned_edits(precision: str) -> list[EditCase]:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .errors import NoRecords, SteeringError
+from ..errors import NoRecords, SteeringError
 
 MAX_BYTES = 1 << 30
 MAX_NESTING = 64

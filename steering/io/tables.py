@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from .errors import NoRecords, SteeringError, SteeringWarning
+from ..errors import NoRecords, SteeringError, SteeringWarning
 from .files import Record, read_records, read_text
 
 _SEPARATORS = "\t,;|"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -10,10 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steering.checks.check import NotCovered
+from steering.checks.check import Body, NotCovered, check
 from steering.checks.environment import environment
 from steering.ports import Port, PortError
 from steering.ports.protocol import describe
+
+
+def kernel_check(name: str, function: str | None, statement: str, body: Body, **cases: Any) -> Any:
+    """The check `kernel.NAME`, of a shared body. A snippet imports it as `test_NAME` from the body's module."""
+    named = partial(body)
+    vars(named).update(__name__=f"test_{name}", __doc__=statement, __module__=body.__module__)
+    return check(f"kernel.{name}", function, **cases)(named)
 
 
 def device_for(precision: str) -> torch.device:
@@ -42,13 +50,6 @@ def launch(port: Port, kernel: str, *tensors: Tensor, **keywords: float) -> Any:
         if "0 active drivers" in str(error):
             raise NotCovered("there is no GPU; pass --kernels to interpret the port's kernels") from None
         raise PortError(f"{kernel} raised {describe(error)}") from error
-    return result
-
-
-def launch_add(port: Port, hidden: Tensor, vector: Tensor, alpha: float) -> Tensor:
-    result = launch(port, "add_kernel", hidden, vector, alpha=alpha)
-    if not isinstance(result, Tensor) or (result.shape, result.dtype) != (hidden.shape, hidden.dtype):
-        raise PortError("add_kernel must return a tensor with the shape and dtype of hidden")
     return result
 
 

@@ -9,9 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from steering.checks.check import NotCovered, check
+from steering.checks.check import NotCovered
 from steering.checks.comparison import Comparison, close, within
 from steering.ports import Port, PortError
+
+from .backend import kernel_check
 
 SHARED_BYTES = 99 * 1024  # The limit of sm_86 and sm_89; sm_80 and sm_90 have more.
 
@@ -31,18 +33,15 @@ def _compilation_check(capability: int) -> Any:
     def compiles(port: Port, case: None) -> Iterator[Comparison]:
         if not find_spec("triton"):
             raise NotCovered("Triton is not installed")
-        command = [sys.executable, "-P", str(Path(__file__).with_name("kernel_compilation.py")), str(capability)]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("compilation.py")), str(capability)]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TRITON_INTERPRET": "0"})
         if done.returncode:
             raise PortError(f"compiling for sm_{capability} failed:\n{done.stderr[-2000:]}")
         for line in done.stdout.splitlines():
             yield from shortcomings(json.loads(line))
 
-    compiles.__name__ = f"test_compiles_sm{capability}"
-    compiles.__doc__ = (
-        f"This package's kernels compile for sm_{capability} with 16-byte accesses, no spills and no TF32."
-    )
-    return check(f"kernel.compiles_sm{capability}", pinned=[None])(compiles)
+    statement = f"This package's kernels compile for sm_{capability} with 16-byte accesses, no spills and no TF32."
+    return kernel_check(f"compiles_sm{capability}", None, statement, compiles, pinned=[None])
 
 
 test_compiles_sm80, test_compiles_sm90 = map(_compilation_check, (80, 90))

@@ -1,17 +1,16 @@
 """Offsets that do not fit in 32 bits, and more tokens than a grid's second axis holds."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from steering.checks.check import NotCovered, check
 from steering.checks.comparison import Comparison
 from steering.ports import Port
 
-from .kernel_backend import launch, launch_add, needing_memory
-from .kernel_cases import AddCase, EditCase
+from .backend import needing_memory
+from .cases import AddCase, EditCase, Problem
 
 EDIT = EditCase("float16", 3, 3, 3, 128, marks="scattered", seed=1)
 ADD = AddCase("float16", 3, 3, 2560)
@@ -24,13 +23,14 @@ class Far:
 
     axis: int
 
-    def spread(self, tensor: Tensor) -> Tensor:
+    def attempt(self, port: Port, problem: Problem) -> Iterator[Comparison]:
         """Only the pages that are used take memory on a CPU. The view starts midway, so that an offset that wraps
         round lands inside the buffer, and gives a wrong answer in place of a crash."""
-        strides = list(tensor.stride())
+        x, steer, judge = problem
+        strides = list(x.stride())
         strides[self.axis] = INT32 // 2
-        buffer = tensor.new_empty(2 * INT32 + tensor.numel())
-        return buffer.as_strided(tensor.shape, strides, INT32).copy_(tensor)
+        with needing_memory(9):
+            yield judge(steer(port, x.new_empty(2 * INT32 + x.numel()).as_strided(x.shape, strides, INT32).copy_(x)))
 
 
 @dataclass(frozen=True)
@@ -39,52 +39,35 @@ class Large:
 
     elements: int = INT32
 
-    def copies(self, tensor: Tensor) -> int:
-        if self.elements >= INT32 and not tensor.is_cuda:
+    def attempt(self, port: Port, problem: Problem, gigabytes: int) -> Iterator[Comparison]:
+        x, steer, judge = problem
+        if self.elements >= INT32 and not x.is_cuda:
             raise NotCovered("filling 2³¹ elements needs a GPU")
-        return self.elements // tensor.numel() + 2
-
-
-def _every_copy(judge: Callable[[Tensor], Comparison], result: Tensor, copies: int) -> Iterator[Comparison]:
-    for extreme in torch.aminmax(result.unflatten(0, (copies, -1)), dim=0):
-        yield judge(extreme)
+        copies = self.elements // x.numel() + 2
+        with needing_memory(gigabytes):
+            steered = steer(port, x.repeat(copies, *[1] * (x.ndim - 1))).unflatten(0, (copies, -1))
+            yield from map(judge, torch.aminmax(steered, dim=0))
 
 
 @check("kernel.edit_far", "edit_kernel", pinned=[Far(axis) for axis in range(3)])
 def test_edit_far(port: Port, case: Far) -> Iterator[Comparison]:
     """The edit kernel reaches a row, a token or a head that lies 2³¹ elements away."""
-    _, inputs = EDIT.build()
-    judge = EDIT.judge(inputs)
-    with needing_memory(9):
-        x = case.spread(inputs.x)
-        launch(port, "edit_kernel", x, inputs.mask, inputs.matrix)
-    yield judge(x)
+    return case.attempt(port, EDIT.problem())
 
 
 @check("kernel.add_far", "add_kernel", pinned=[Far(1)])
 def test_add_far(port: Port, case: Far) -> Iterator[Comparison]:
     """The add kernel reaches a token that lies 2³¹ elements away."""
-    hidden, vector = ADD.build()
-    judge = ADD.judge(hidden[:1], vector)
-    with needing_memory(9):
-        yield judge(launch_add(port, case.spread(hidden[:1]), vector, ADD.alpha))
+    return case.attempt(port, replace(ADD, batch=1).problem())
 
 
 @check("kernel.edit_large", "edit_kernel", pinned=[Large()])
 def test_edit_large(port: Port, case: Large) -> Iterator[Comparison]:
     """The edit kernel serves a full tensor of more than 2³¹ elements."""
-    _, inputs = EDIT.build()
-    judge, copies = EDIT.judge(inputs), case.copies(inputs.x)
-    with needing_memory(5):
-        x = inputs.x.repeat(copies, 1, 1, 1)
-        launch(port, "edit_kernel", x, inputs.mask.repeat(copies, 1), inputs.matrix)
-        yield from _every_copy(judge, x, copies)
+    return case.attempt(port, EDIT.problem(), gigabytes=5)
 
 
 @check("kernel.add_large", "add_kernel", pinned=[Large()])
 def test_add_large(port: Port, case: Large) -> Iterator[Comparison]:
     """The add kernel serves a full tensor of more than 2³¹ elements."""
-    hidden, vector = ADD.build()
-    judge, copies = ADD.judge(hidden, vector), case.copies(hidden)
-    with needing_memory(9):
-        yield from _every_copy(judge, launch_add(port, hidden.repeat(copies, 1, 1), vector, ADD.alpha), copies)
+    return case.attempt(port, ADD.problem(), gigabytes=9)

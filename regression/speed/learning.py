@@ -5,25 +5,25 @@ from functools import partial
 
 from steering.artifacts.prism import Prism, learn_prism
 
-from .speed_figures import Figure
-from .speed_models import Subject
-from .speed_timing import Run, announce, interleave, peak_memory, wall_clock
+from .figures import Figure
+from .models import TimedModel
+from .timing import Run, announce, interleave, peak_memory, wall_clock
 
 Pairs = list[Mapping[str, str]]
 
 
-def learn(subject: Subject, pairs: Pairs) -> Prism:
+def learn(timed: TimedModel, pairs: Pairs) -> Prism:
     """With no head gated, which is the most work to apply."""
-    return learn_prism(subject.model, subject.tokenizer, pairs, delta_min=0)
+    return learn_prism(timed.model, timed.tokenizer, pairs, delta_min=0)
 
 
-def measure_learning(subject: Subject, pairs: Pairs, rounds: int) -> Iterator[Figure]:
+def measure_learning(timed: TimedModel, pairs: Pairs, rounds: int) -> Iterator[Figure]:
     """Call it before other work, whose freed memory would hide any growth."""
-    setting, targeted = f"{subject.setting}, {len(pairs)} pairs", subject.is_targeted_on("cpu") and len(pairs) >= 100
+    setting, targeted = f"{timed.setting}, {len(pairs)} pairs", timed.is_targeted_on("cpu") and len(pairs) >= 100
     announce(f"the memory of learning: {setting}, and ten times as many")
-    few, many = (peak_memory(partial(learn, subject, each)) for each in (pairs, _tenfold(pairs)))
+    few, many = (peak_memory(partial(learn, timed, each)) for each in (pairs, _tenfold(pairs)))
     yield Figure.of("learning.memory", setting, [many / few], targeted=targeted)
-    runs: dict[str, Run] = {"ours": partial(learn, subject, pairs), "unbatched": partial(_read_each, subject, pairs)}
+    runs: dict[str, Run] = {"ours": partial(learn, timed, pairs), "unbatched": partial(_read_each, timed, pairs)}
     seconds = interleave(f"learning: {setting}", runs, rounds, wall_clock, warm=False)
     yield Figure.ratio("learning.time", setting, seconds, "ours", "unbatched", targeted=targeted)
 
@@ -37,11 +37,11 @@ def _tenfold(pairs: Pairs) -> Pairs:
     ]
 
 
-def _read_each(subject: Subject, pairs: Pairs) -> None:
+def _read_each(timed: TimedModel, pairs: Pairs) -> None:
     """One forward pass for each of a pair's six texts."""
     for pair in pairs:
         for context in (pair["context_1"], pair["context_2"]):
             asked = (f"Question: {pair[question]}\nContext: {context}" for question in ("question_1", "question_2"))
             for text in (f"Context: {context} ", *asked):
-                ids = subject.tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
-                subject.model(input_ids=ids.to(subject.model.device), use_cache=False)
+                ids = timed.tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
+                timed.model(input_ids=ids.to(timed.model.device), use_cache=False)

@@ -16,9 +16,9 @@ from steering.artifacts.prism import Prism
 from steering.models.sites import check_window, geometry, sites
 from steering.models.tiny import tiny_tokenizer
 
-from .speed_baselines import editing, plain_edit, span_mask
-from .speed_figures import Figure
-from .speed_timing import Run, describe, interleave, peak_memory, wall_clock
+from ..baselines import editing, plain_edit, span_mask
+from .figures import Figure
+from .timing import Run, describe, interleave, peak_memory, wall_clock
 
 SHORT_PROMPT, NEW_TOKENS = 128, 32
 GAINS: dict[str, dict[str, Any]] = {"prism": {"gain_k": 0.4, "gain_v": 0.0}, "prism_v": {"gain_k": 0.4, "gain_v": 0.2}}
@@ -32,7 +32,7 @@ _STAND_INS = {
 }
 
 
-class Subject(NamedTuple):
+class TimedModel(NamedTuple):
     """A model under measurement."""
 
     name: str
@@ -49,28 +49,28 @@ class Subject(NamedTuple):
         return self.real_size and self.model.device.type == device_type
 
 
-def stand_in(device: torch.device, dtype: torch.dtype) -> Subject:
+def stand_in(device: torch.device, dtype: torch.dtype) -> TimedModel:
     """Random weights take the same time as trained ones, and no download."""
     name, sizes, others = _STAND_INS.get(device.type, _STAND_INS["cpu"])
     config = AutoConfig.for_model("qwen3", **dict(zip(_FIELDS, sizes, strict=True)), **others, tie_word_embeddings=True)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    return Subject(f"{name} with random weights", model, tiny_tokenizer(), real_size=device.type == "cuda")
+    return TimedModel(f"{name} with random weights", model, tiny_tokenizer(), real_size=device.type == "cuda")
 
 
 def measure_latency(
-    subject: Subject, prism: Prism, long_prompts: tuple[int, int], rounds: int, *, targeted: bool
+    timed: TimedModel, prism: Prism, long_prompts: tuple[int, int], rounds: int, *, targeted: bool
 ) -> Iterator[Figure]:
     """Prefills alone, since decoding steps, which are not steered, would only dilute the cost."""
-    on_gpu = subject.is_targeted_on("cuda")
+    on_gpu = timed.is_targeted_on("cuda")
     for name, shape, turns in (("long", long_prompts, rounds), ("short", (1, SHORT_PROMPT), 5 * rounds)):
-        setting = "{}, {} × {} tokens".format(subject.setting, *shape)
-        runs, has_target = _prefills(subject.model, prism, shape), on_gpu and (targeted or name == "short")
+        setting = "{}, {} × {} tokens".format(timed.setting, *shape)
+        runs, has_target = _prefills(timed.model, prism, shape), on_gpu and (targeted or name == "short")
         seconds = interleave(f"the {name} prefill: {setting}", runs, turns, wall_clock)
         for method in (*GAINS, "hook"):
             yield Figure.ratio(f"{name}.{method}", setting, seconds, method, "unsteered", targeted=has_target)
-        if name == "long" and subject.model.device.type == "cuda":
-            yield from _measure_memory(subject.model, prism, shape, setting, targeted=has_target)
+        if name == "long" and timed.model.device.type == "cuda":
+            yield from _measure_memory(timed.model, prism, shape, setting, targeted=has_target)
 
 
 def _prompt(model: Any, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -110,9 +110,9 @@ def _measure_memory(
         yield Figure.of(f"memory.{method}", setting, [(steered - unsteered) / 1e9], targeted=targeted)
 
 
-def measure_hooks(subject: Subject, prism: Prism, rounds: int) -> Iterator[Figure]:
+def measure_hooks(timed: TimedModel, prism: Prism, rounds: int) -> Iterator[Figure]:
     """Timed directly: the difference between two generations is smaller than the noise in either."""
-    model, setting = subject.model, f"{subject.setting}, {SHORT_PROMPT} + {NEW_TOKENS} tokens"
+    model, setting = timed.model, f"{timed.setting}, {SHORT_PROMPT} + {NEW_TOKENS} tokens"
     ids, mask = _prompt(model, (1, SHORT_PROMPT))
     appliers = _appliers(model, prism, mask)
     inside: dict[str, list[float]] = {method: [] for method in GAINS}
@@ -128,7 +128,7 @@ def measure_hooks(subject: Subject, prism: Prism, rounds: int) -> Iterator[Figur
     runs = {method: partial(generate, method) for method in GAINS}
     for method, seconds in interleave(f"the hooks: {setting}", runs, rounds, wall_clock).items():
         sides = {"hooks": inside[method][-rounds:], "generation": seconds}  # Without the warm-up
-        yield Figure.ratio(f"hooks.{method}", setting, sides, *sides, targeted=subject.is_targeted_on("cpu"))
+        yield Figure.ratio(f"hooks.{method}", setting, sides, *sides, targeted=timed.is_targeted_on("cpu"))
 
 
 class _Stopwatch:

@@ -10,37 +10,29 @@ from steering.checks.comparison import Comparison, close
 from steering.checks.environment import environment
 from steering.ports import Port, PortError
 
-from .kernel_backend import bits, launch, launch_add
-from .kernel_cases import LAYOUTS, AddCase, EditCase, add_cases, edit_cases, pinned_adds, pinned_edits
+from .backend import bits, kernel_check, launch
+from .cases import LAYOUTS, AddCase, EditCase, add_cases, edit_cases, pinned_adds, pinned_edits
 
 # The two widths of number. bfloat16 moves through memory as float16 does.
 WIDTHS = ("float32", "float16")
 REPEATS = 3
 
 
-def _edit_check(precision: str) -> Any:
-    def agrees(port: Port, case: EditCase) -> Iterator[Comparison]:
-        _, inputs = case.build()
-        judge = case.judge(inputs)
-        launch(port, "edit_kernel", *inputs)
-        yield judge(inputs.x)
+def _agrees(port: Port, case: EditCase | AddCase) -> Iterator[Comparison]:
+    x, steer, judge = case.problem()
+    yield judge(steer(port, x))
 
-    agrees.__name__ = f"test_edit_{precision}"
-    agrees.__doc__ = f"In {precision}, the edit kernel gives x + Mx for every layout, size and mask."
-    cases, strategy = pinned_edits(precision), edit_cases(precision)
-    return check(f"kernel.edit_{precision}", "edit_kernel", pinned=cases, strategy=strategy)(agrees)
+
+def _edit_check(precision: str) -> Any:
+    statement = f"In {precision}, the edit kernel gives x + Mx for every layout, size and mask."
+    cases = {"pinned": pinned_edits(precision), "strategy": edit_cases(precision)}
+    return kernel_check(f"edit_{precision}", "edit_kernel", statement, _agrees, **cases)
 
 
 def _add_check(precision: str) -> Any:
-    def agrees(port: Port, case: AddCase) -> Iterator[Comparison]:
-        hidden, vector = case.build()
-        judge = case.judge(hidden, vector)
-        yield judge(launch_add(port, hidden, vector, case.alpha))
-
-    agrees.__name__ = f"test_add_{precision}"
-    agrees.__doc__ = f"In {precision}, the add kernel gives h + α‖h‖v/‖v‖, for attention sinks and tiny states too."
-    cases, strategy = pinned_adds(precision), add_cases(precision)
-    return check(f"kernel.add_{precision}", "add_kernel", pinned=cases, strategy=strategy)(agrees)
+    statement = f"In {precision}, the add kernel gives h + α‖h‖v/‖v‖, for attention sinks and tiny states too."
+    cases = {"pinned": pinned_adds(precision), "strategy": add_cases(precision)}
+    return kernel_check(f"add_{precision}", "add_kernel", statement, _agrees, **cases)
 
 
 test_edit_float32, test_edit_float16, test_edit_bfloat16 = map(_edit_check, (*WIDTHS, "bfloat16"))
@@ -59,18 +51,23 @@ test_add_float32, test_add_float16, test_add_bfloat16 = map(_add_check, (*WIDTHS
 )
 def test_edit_untouched(port: Port, case: EditCase) -> Iterator[Comparison]:
     """Unmarked tokens and the view's neighbours in memory keep every bit, and never reach a marked token."""
-    buffer, inputs = case.build()
-    judge, original = case.judge(inputs), inputs.x.clone()
+    buffer, x, mask, matrix = case.tensors()
+    original, _, judge = case.problem()
     others = torch.ones_like(buffer, dtype=torch.bool)
-    LAYOUTS[case.layout][1](others)[inputs.mask] = False
+    LAYOUTS[case.layout][1](others)[mask] = False
     # Multiplying by a mask, or adding zero, changes each of the first three; a stray store changes the last.
     poison = buffer.new_tensor([torch.nan, torch.inf, -0.0, 1.0, 2.0])
     buffer[others] = poison[torch.arange(int(others.sum()), device=buffer.device) % len(poison)]
-    before = [bits(buffer[others]), bits(inputs.matrix)]
-    launch(port, "edit_kernel", *inputs)
+    before = [bits(buffer[others]), bits(matrix)]
+    launch(port, "edit_kernel", x, mask, matrix)
     yield close("the bits outside the marked tokens", bits(buffer[others]), before[0])
-    yield close("the bits of the matrix", bits(inputs.matrix), before[1])
-    yield judge(torch.where(inputs.mask[..., None, None], inputs.x, original))
+    yield close("the bits of the matrix", bits(matrix), before[1])
+    yield judge(torch.where(mask[..., None, None], x, original))
+
+
+def _repeats(port: Port, case: EditCase | AddCase) -> Iterator[Comparison]:
+    first, *others = (bits(steer(port, x)) for x, steer, _ in (case.problem() for _ in range(REPEATS)))
+    return (close("the bits of a repeated run", other, first) for other in others)
 
 
 @check(
@@ -80,19 +77,13 @@ def test_edit_untouched(port: Port, case: EditCase) -> Iterator[Comparison]:
 )
 def test_edit_repeats(port: Port, case: EditCase) -> Iterator[Comparison]:
     """The edit kernel gives the same bits each time."""
-    runs = [case.build()[1] for _ in range(REPEATS)]
-    for inputs in runs:
-        launch(port, "edit_kernel", *inputs)
-    for inputs in runs[1:]:
-        yield close("the bits of a repeated run", bits(inputs.x), bits(runs[0].x))
+    return _repeats(port, case)
 
 
 @check("kernel.add_repeats", "add_kernel", pinned=[AddCase(precision, 2, 20, 2560) for precision in WIDTHS])
 def test_add_repeats(port: Port, case: AddCase) -> Iterator[Comparison]:
     """The add kernel gives the same bits each time."""
-    first, *others = (bits(launch_add(port, *case.build(), case.alpha)) for _ in range(REPEATS))
-    for other in others:
-        yield close("the bits of a repeated run", other, first)
+    return _repeats(port, case)
 
 
 @check("kernel.gpu", pinned=[None])

@@ -15,10 +15,10 @@ from steering.models.loading import choose_device, choose_dtype, load_model
 from steering.models.pairs import read_pairs
 from steering.models.sites import context_window
 
-from .speed_figures import KINDS, Figure, Missing, Results
-from .speed_kernels import CPU_SHAPES, GPU_SHAPES, measure_kernels
-from .speed_learning import Pairs, learn, measure_learning
-from .speed_models import Subject, measure_hooks, measure_latency, stand_in
+from .figures import KINDS, Figure, Missing, SpeedRun
+from .kernels import CPU_SHAPES, GPU_SHAPES, measure_kernels
+from .learning import Pairs, learn, measure_learning
+from .models import TimedModel, measure_hooks, measure_latency, stand_in
 
 GPU_PROMPTS, CPU_PROMPTS = (8, 4352), (2, 512)
 STAND_IN_PAIRS = 20
@@ -38,7 +38,7 @@ class Plan:
     rounds: int | None
 
 
-def measure(plan: Plan) -> Results:
+def measure(plan: Plan) -> SpeedRun:
     place = choose_device(plan.device)
     device = torch.device("cuda" if place == "auto" else place)
     if device.type not in ("cpu", "cuda"):
@@ -52,7 +52,8 @@ def measure(plan: Plan) -> Results:
         raise SteeringError("the GPU ran out of memory; lower --batch or --tokens, or give a smaller --model") from None
     order = list(KINDS)
     figures = sorted((each for each in found if isinstance(each, Figure)), key=lambda each: order.index(each.id))
-    return Results(_machine(device), figures, [each for each in found if isinstance(each, Missing)])
+    missing = [each for each in found if isinstance(each, Missing)]
+    return SpeedRun(machine=_machine(device), figures=figures, not_measured=missing)
 
 
 def _shown(found: Figure | Missing) -> Figure | Missing:
@@ -66,7 +67,7 @@ def _figures(plan: Plan, device: torch.device, pairs: Pairs) -> Iterator[Figure 
     on_gpu = device.type == "cuda"
     dtype = choose_dtype(plan.dtype or ("bfloat16" if on_gpu else "float32"))
     if set(plan.parts) != {"kernels"}:
-        yield from _model_figures(plan, _subject(plan, device, dtype), pairs)
+        yield from _model_figures(plan, _timed_model(plan, device, dtype), pairs)
     if "kernels" in plan.parts:
         shapes = GPU_SHAPES if on_gpu else CPU_SHAPES
         if plan.batch or plan.tokens:
@@ -75,27 +76,27 @@ def _figures(plan: Plan, device: torch.device, pairs: Pairs) -> Iterator[Figure 
         yield from measure_kernels(shapes, device, dtype, plan.rounds or (100 if on_gpu else 15))
 
 
-def _model_figures(plan: Plan, subject: Subject, pairs: Pairs) -> Iterator[Figure | Missing]:
-    on_gpu = subject.model.device.type == "cuda"
+def _model_figures(plan: Plan, timed: TimedModel, pairs: Pairs) -> Iterator[Figure | Missing]:
+    on_gpu = timed.model.device.type == "cuda"
     batch, tokens = GPU_PROMPTS if on_gpu else CPU_PROMPTS
-    prompts = (plan.batch or batch, plan.tokens or min(tokens, context_window(subject.model)))
+    prompts = (plan.batch or batch, plan.tokens or min(tokens, context_window(timed.model)))
     if "learning" in plan.parts:
-        enough = pairs if subject.real_size or plan.data else pairs[:STAND_IN_PAIRS]
-        yield from measure_learning(subject, enough, plan.rounds or 3)
+        enough = pairs if timed.real_size or plan.data else pairs[:STAND_IN_PAIRS]
+        yield from measure_learning(timed, enough, plan.rounds or 3)
     if not {"latency", "hooks"}.intersection(plan.parts):
         return
-    prism = learn(subject, pairs[:8])
+    prism = learn(timed, pairs[:8])
     if "latency" in plan.parts:
-        yield from measure_latency(subject, prism, prompts, plan.rounds or 8, targeted=prompts == GPU_PROMPTS)
+        yield from measure_latency(timed, prism, prompts, plan.rounds or 8, targeted=prompts == GPU_PROMPTS)
     if "hooks" in plan.parts:
-        yield from measure_hooks(subject, prism, plan.rounds or 5)
+        yield from measure_hooks(timed, prism, plan.rounds or 5)
 
 
-def _subject(plan: Plan, device: torch.device, dtype: torch.dtype) -> Subject:
+def _timed_model(plan: Plan, device: torch.device, dtype: torch.dtype) -> TimedModel:
     if plan.model is None:
         return stand_in(device, dtype)
     # By its last name, so that runs compare wherever the folder lies.
-    return Subject(Path(plan.model).resolve().name, *load_model(plan.model, dtype=plan.dtype, device=plan.device))
+    return TimedModel(Path(plan.model).resolve().name, *load_model(plan.model, dtype=plan.dtype, device=plan.device))
 
 
 def _machine(device: torch.device) -> dict[str, Any]:

@@ -10,9 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import torch
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import track
+from tqdm import trange
 
 Run = Callable[[], object]
 Clock = Callable[[Run], float]
@@ -27,16 +25,7 @@ def interleave(
     for name in names if warm else ():
         runs[name]()
     seconds = {name: np.empty(rounds) for name in names}
-    console = Console(stderr=True)
-    # Drawn between rounds only: a thread that redrew it would be timed too.
-    for turn in track(
-        range(rounds),
-        escape(label),
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    ):
+    for turn in trange(rounds, desc=label, leave=False, disable=None):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             seconds[name][turn] = clock(runs[name])

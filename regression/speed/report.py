@@ -2,16 +2,10 @@
 
 from collections.abc import Iterator
 
-from .speed_figures import KINDS, Figure, Results
+from .figures import KINDS, Figure, SpeedRun
 
 
-def regressions(new: Results, old: Results, tolerance: float) -> list[Figure]:
-    return [
-        each for each in new.figures if (before := old.counterpart(each)) and each.regressed_from(before, tolerance)
-    ]
-
-
-def report(new: Results, old: Results | None, regressed: list[Figure]) -> Iterator[str]:
+def report(new: SpeedRun, old: SpeedRun | None, regressed: list[Figure]) -> Iterator[str]:
     yield ", ".join(f"{name}: {value}" for name, value in new.machine.items())
     yield _row("", "median", "quartiles", "target", "before" if old else "")
     for setting in dict.fromkeys(figure.setting for figure in new.figures):
@@ -22,8 +16,7 @@ def report(new: Results, old: Results | None, regressed: list[Figure]) -> Iterat
             target = "" if figure.target is None else f"{_target(figure.id)} {outcome}"
             before = _before(figure, old) + " REGRESSED" * (figure in regressed) if old else ""
             yield _row(KINDS[figure.id].meaning, _number(figure.value), spread, target, before)
-    for id, reason in new.not_measured:
-        yield f"not measured: {KINDS[id].meaning} ({reason})"
+    yield from (f"not measured: {KINDS[each.id].meaning} ({each.reason})" for each in new.not_measured)
     judged = {figure.id for figure in new.figures if figure.target is not None}
     if unjudged := [id for id, kind in KINDS.items() if kind.target is not None and id not in judged]:
         yield "Targets not measured in their own setting:"
@@ -35,7 +28,7 @@ def report(new: Results, old: Results | None, regressed: list[Figure]) -> Iterat
         yield f"{len(regressed)} regressed, of {compared} compared; the saved run has {len(old.figures)} figures."
 
 
-def _before(figure: Figure, old: Results) -> str:
+def _before(figure: Figure, old: SpeedRun) -> str:
     before = old.counterpart(figure)
     return _number(before.value) if before else "none"
 
@@ -49,4 +42,4 @@ def _number(value: float) -> str:
 
 
 def _row(meaning: str, value: str, spread: str, target: str, note: str) -> str:
-    return f"  {meaning:<42}{value:>7}  {spread:<17} {target:<14}{note}".rstrip()
+    return f"  {meaning:<45}{value:>7}  {spread:<17} {target:<14}{note}".rstrip()

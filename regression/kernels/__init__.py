@@ -1,0 +1,1 @@
+"""The checks of GPU kernels, ours or a port's."""

@@ -1,0 +1,1 @@
+"""Users' files in, and whole files out. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""Precisions, rounding bounds and distances between subspaces, in NumPy alone."""
