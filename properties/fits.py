@@ -10,8 +10,9 @@ from steering.checks.comparison import Comparison, close, near, norm
 from steering.checks.judges import Arguments
 from steering.checks.oracle_ccs import CcsOracle
 from steering.checks.oracle_prism import PrismOracle, observed
-from steering.checks.subspaces import LOOSEST_BOUND, Spectrum
+from steering.checks.subspaces import Spectrum
 from steering.numerics.precision import rounded
+from steering.numerics.subspaces import LOOSEST_BOUND
 from steering.ports import Port
 
 ROWS = ("neutral", "positive", "negative")

@@ -9,8 +9,8 @@ from steering.checks.check import check
 from steering.checks.comparison import Comparison, close
 from steering.checks.judges import Arguments
 from steering.checks.oracle_edits import exact_edit, per_head
-from steering.checks.subspaces import LOOSEST_BOUND
 from steering.numerics.precision import rounded
+from steering.numerics.subspaces import LOOSEST_BOUND
 from steering.ports import Port
 
 from .cases import Tokens

@@ -8,8 +8,8 @@ import torch
 from steering import reference
 from steering.checks.check import check
 from steering.checks.comparison import Comparison, near, norm
-from steering.checks.subspaces import LOOSEST_BOUND
 from steering.numerics.precision import EPSILON
+from steering.numerics.subspaces import LOOSEST_BOUND
 from steering.ports import Port
 
 from .cases import Classes, Triplet, orthonormal

@@ -41,9 +41,9 @@ def compare_heads(channel: str, place: tuple[int, int], first: Head, second: Hea
 
 def unmatched(channel: str, place: tuple[int, int], head: Head, which: str) -> HeadComparison:
     """A head that only the "first" or "second" file has. The other leaves it alone, as if it were gated."""
-    order = 1 if which == "first" else -1
+    ranks, weights = ((head.rank, 0), (head.weight, 0.0)) if which == "first" else ((0, head.rank), (0.0, head.weight))
     found = None if head.gated else f"in the {which} file only"
-    return HeadComparison(channel, *place, (head.rank, 0)[::order], (head.weight, 0.0)[::order], None, None, found)
+    return HeadComparison(channel, *place, ranks, weights, None, None, found)
 
 
 def difference(first: Head, second: Head) -> str | None:
