@@ -5,6 +5,7 @@ from numpy import ndarray
 
 from ..numerics.precision import EPS32, rounded
 from .fault import Fault
+from .table import change, variants
 
 
 class PrismFit(Fault):
@@ -53,60 +54,150 @@ class PrismFit(Fault):
         return np.logaddexp(0, score - delta_min)
 
 
-class RightVectors(PrismFit):
-    """right singular vectors in place of left ones; build P from the columns of U, with Ω_Δ = Hᵀ(H⁺ − H⁻)/N."""
-
-    def decompose(self, omega: ndarray) -> tuple[ndarray, ndarray]:
-        return super().decompose(omega.T)
-
-
-class SymmetrisedOmega(PrismFit):
-    """Ω_Δ made symmetric before it is decomposed; take the SVD of Ω_Δ as it is."""
-
-    def decompose(self, omega: ndarray) -> tuple[ndarray, ndarray]:
-        return super().decompose(omega + omega.T)
-
-
-class CentredRows(PrismFit):
-    """rows centred before the cross-covariance; subtract no mean."""
-
-    def omega(self, neutral: ndarray, positive: ndarray, negative: ndarray) -> ndarray:
-        return super().omega(neutral - neutral.mean(0), positive, negative)
-
-
-class NormalisedRows(PrismFit):
-    """rows scaled to unit length; use the keys and values as they are."""
-
-    def rows(self, rows: ndarray) -> ndarray:
-        return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12)
-
-
-class PositiveOnly(PrismFit):
-    """the subspace of Ω⁺, as in SEKA; decompose Ω⁺ − Ω⁻."""
-
-    def omega(self, neutral: ndarray, positive: ndarray, negative: ndarray) -> ndarray:
-        return super().omega(neutral, positive, 0 * negative)
-
-
-class SumOfConditions(PrismFit):
-    """Ω⁺ and Ω⁻ added; subtract them."""
-
-    def omega(self, neutral: ndarray, positive: ndarray, negative: ndarray) -> ndarray:
-        return super().omega(neutral, positive, -negative)
-
-
-class ShiftCovariance(PrismFit):
-    """the covariance of H⁺ − H⁻ with itself; multiply by the neutral rows, Hᵀ(H⁺ − H⁻)."""
-
-    def omega(self, neutral: ndarray, positive: ndarray, negative: ndarray) -> ndarray:
-        return super().omega(positive - negative, positive, negative)
-
-
-class PositiveAsNeutral(PrismFit):
-    """H⁺ in place of H on the left of the product; multiply by the neutral rows."""
-
-    def omega(self, neutral: ndarray, positive: ndarray, negative: ndarray) -> ndarray:
-        return super().omega(positive, positive, negative)
+RIGHT = PrismFit()
+_FAULTS = variants(
+    PrismFit,
+    RightVectors=change(
+        "right singular vectors in place of left ones; build P from the columns of U, with Ω_Δ = Hᵀ(H⁺ − H⁻)/N.",
+        decompose=lambda omega: RIGHT.decompose(omega.T),
+    ),
+    SymmetrisedOmega=change(
+        "Ω_Δ made symmetric before it is decomposed; take the SVD of Ω_Δ as it is.",
+        decompose=lambda omega: RIGHT.decompose(omega + omega.T),
+    ),
+    CentredRows=change(
+        "rows centred before the cross-covariance; subtract no mean.",
+        omega=lambda neutral, positive, negative: RIGHT.omega(neutral - neutral.mean(0), positive, negative),
+    ),
+    NormalisedRows=change(
+        "rows scaled to unit length; use the keys and values as they are.",
+        rows=lambda rows: rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12),
+    ),
+    PositiveOnly=change(
+        "the subspace of Ω⁺, as in SEKA; decompose Ω⁺ − Ω⁻.",
+        omega=lambda neutral, positive, negative: RIGHT.omega(neutral, positive, 0 * negative),
+    ),
+    SumOfConditions=change(
+        "Ω⁺ and Ω⁻ added; subtract them.",
+        omega=lambda neutral, positive, negative: RIGHT.omega(neutral, positive, -negative),
+    ),
+    ShiftCovariance=change(
+        "the covariance of H⁺ − H⁻ with itself; multiply by the neutral rows, Hᵀ(H⁺ − H⁻).",
+        omega=lambda neutral, positive, negative: RIGHT.omega(positive - negative, positive, negative),
+    ),
+    PositiveAsNeutral=change(
+        "H⁺ in place of H on the left of the product; multiply by the neutral rows.",
+        omega=lambda neutral, positive, negative: RIGHT.omega(positive, positive, negative),
+    ),
+    RowsCapped=change(
+        "only the first 512 rows used; sum over every row.",
+        rows=lambda rows: rows[:512],
+    ),
+    LastBlockDropped=change(
+        "the rows after the last whole block of 128 left out; add the remainder too.",
+        rows=lambda rows: rows[: len(rows) // 128 * 128 or None],
+    ),
+    SquaredEnergy=change(
+        "energy summed over squared singular values; sum the singular values themselves.",
+        energy=lambda sigma: np.square(sigma).cumsum(),
+    ),
+    RankOneShort=change(
+        "k counts the values below γ, and stops one short; add the one that crosses γ.",
+        rank=lambda energy, gamma: max(RIGHT.rank(energy, gamma) - 1, 1),
+    ),
+    RankOneLong=change(
+        "k is one more than the least rank that reaches γ; add one only once.",
+        rank=lambda energy, gamma: RIGHT.rank(energy, gamma) + 1,
+    ),
+    RankAsShareOfDimensions=change(
+        "γ read as a share of the dimensions; it is a share of the sum of singular values.",
+        rank=lambda energy, gamma: int(np.ceil(gamma * len(energy))),
+    ),
+    GammaAsShareDropped=change(
+        "γ read as the share of energy to drop; it is the share to keep.",
+        rank=lambda energy, gamma: RIGHT.rank(energy, 1 - gamma),
+    ),
+    EnergyNotNormalised=change(
+        "γ compared with the cumulative energy itself; divide it by the total first.",
+        rank=lambda energy, gamma: int((energy < gamma).sum()) + 1,
+    ),
+    GammaIgnored=change(
+        "γ fixed at 0.998; use the argument.",
+        rank=lambda energy, gamma: RIGHT.rank(energy, 0.998),
+    ),
+    RankCapped=change(
+        "k capped at 64, as by a truncated SVD; allow every rank up to d.",
+        most_rank=lambda sigma: min(RIGHT.most_rank(sigma), 64),
+    ),
+    RankPastNumericalRank=change(
+        "γ = 1 keeps directions whose singular value is zero; cap k at the numerical rank.",
+        rank=lambda energy, gamma: len(energy) if gamma == 1 else RIGHT.rank(energy, gamma),
+        most_rank=lambda sigma: len(sigma) * bool(sigma.any()),
+    ),
+    AbsoluteRankThreshold=change(
+        "singular values under a fixed 1e-6 taken as zero; make the threshold relative to σ₁.",
+        most_rank=lambda sigma: min(RIGHT.most_rank(sigma), int((sigma > 1e-6).sum())),
+    ),
+    SmallestVectors=change(
+        "the last k singular vectors kept; sort the values in falling order and keep the first.",
+        projector=lambda basis, sigma, rank: RIGHT.projector(basis[:, ::-1], sigma, rank),
+    ),
+    ProjectorScaledBySigma=change(
+        "directions weighted by their singular values; P = U_kU_kᵀ has no σ in it.",
+        projector=lambda basis, sigma, rank: RIGHT.projector(basis * np.sqrt(sigma / (sigma[0] or 1)), sigma, rank),
+    ),
+    NoiseBecomesProjector=change(
+        "rounding noise taken for signal; return P = 0 when ‖H⁺ − H⁻‖ is within rounding of ‖H⁺‖.",
+        has_signal=lambda positive, negative: True,
+    ),
+    ProjectorFromZero=change(
+        "a rank of at least one even when Ω_Δ = 0; return P = 0 for a head without signal.",
+        most_rank=lambda sigma: max(RIGHT.most_rank(sigma), 1),
+        has_signal=lambda positive, negative: True,
+    ),
+    ZeroEnergyDivided=change(
+        "NaN from dividing by a total energy of zero; return P = 0 for a head without signal.",
+        projector=lambda basis, sigma, rank: RIGHT.projector(basis, sigma, rank) * (sigma.sum() / sigma.sum()),
+    ),
+    GateMissing=change(
+        "no hard gate under `released`; return P = 0 when D < δ_min.",
+        gated=lambda score, delta_min: False,
+    ),
+    GateUnderPaper=change(
+        "a hard gate under `paper`; keep P, and let the weight fall.",
+        profile="paper",
+        gated=lambda score, delta_min: score < delta_min,
+    ),
+    ScoreAsRootMeanSquare=change(
+        "D as ‖H⁺ − H⁻‖_F/√N; divide by N under `released`, and average the rows' norms under `paper`.",
+        score=lambda shift: float(np.linalg.norm(shift) / np.sqrt(len(shift))),
+    ),
+    ScoreOfMeanShift=change(
+        "D as the norm of the mean shift; take the norms before averaging.",
+        score=lambda shift: float(np.linalg.norm(shift.mean(0))),
+    ),
+    SigmoidWeight=change(
+        "a sigmoid for the weight; use softplus.",
+        weight=lambda score, delta_min: np.exp(-np.logaddexp(0, delta_min - score)),
+    ),
+    ReluWeight=change(
+        "max(D − δ_min, 0) for the weight; use softplus.",
+        weight=lambda score, delta_min: max(score - delta_min, 0),
+    ),
+    UniformWeight=change(
+        "a weight of one for every head; use softplus(D − δ_min).",
+        weight=lambda score, delta_min: 1,
+    ),
+    WeightWithoutThreshold=change(
+        "softplus(D) for the weight; subtract δ_min first.",
+        weight=lambda score, delta_min: RIGHT.weight(score, 0),
+    ),
+    SoftplusOverflows=change(
+        "log(1 + exp(x)) overflows for a large D; use logaddexp(0, x).",
+        weight=lambda score, delta_min: np.log1p(np.exp(np.float32(score - delta_min))),
+    ),
+)
+globals().update(_FAULTS)
 
 
 class OmegaInBfloat16(PrismFit):
@@ -125,144 +216,6 @@ class OmegaInFloat16(PrismFit):
         return rounded(super().omega(neutral, positive, negative), "float16").clip(-65504, 65504).astype(np.float64)
 
 
-class RowsCapped(PrismFit):
-    """only the first 512 rows used; sum over every row."""
-
-    def rows(self, rows: ndarray) -> ndarray:
-        return rows[:512]
-
-
-class LastBlockDropped(PrismFit):
-    """the rows after the last whole block of 128 left out; add the remainder too."""
-
-    def rows(self, rows: ndarray) -> ndarray:
-        return rows[: len(rows) // 128 * 128 or None]
-
-
-class SquaredEnergy(PrismFit):
-    """energy summed over squared singular values; sum the singular values themselves."""
-
-    def energy(self, sigma: ndarray) -> ndarray:
-        return np.square(sigma).cumsum()
-
-
-class RankOneShort(PrismFit):
-    """k counts the values below γ, and stops one short; add the one that crosses γ."""
-
-    def rank(self, energy: ndarray, gamma: float) -> int:
-        return max(super().rank(energy, gamma) - 1, 1)
-
-
-class RankOneLong(PrismFit):
-    """k is one more than the least rank that reaches γ; add one only once."""
-
-    def rank(self, energy: ndarray, gamma: float) -> int:
-        return super().rank(energy, gamma) + 1
-
-
-class RankAsShareOfDimensions(PrismFit):
-    """γ read as a share of the dimensions; it is a share of the sum of singular values."""
-
-    def rank(self, energy: ndarray, gamma: float) -> int:
-        return int(np.ceil(gamma * len(energy)))
-
-
-class GammaAsShareDropped(PrismFit):
-    """γ read as the share of energy to drop; it is the share to keep."""
-
-    def rank(self, energy: ndarray, gamma: float) -> int:
-        return super().rank(energy, 1 - gamma)
-
-
-class EnergyNotNormalised(PrismFit):
-    """γ compared with the cumulative energy itself; divide it by the total first."""
-
-    def rank(self, energy: ndarray, gamma: float) -> int:
-        return int((energy < gamma).sum()) + 1
-
-
-class GammaIgnored(PrismFit):
-    """γ fixed at 0.998; use the argument."""
-
-    def rank(self, energy: ndarray, gamma: float) -> int:
-        return super().rank(energy, 0.998)
-
-
-class RankCapped(PrismFit):
-    """k capped at 64, as by a truncated SVD; allow every rank up to d."""
-
-    def most_rank(self, sigma: ndarray) -> int:
-        return min(super().most_rank(sigma), 64)
-
-
-class RankPastNumericalRank(PrismFit):
-    """γ = 1 keeps directions whose singular value is zero; cap k at the numerical rank."""
-
-    def rank(self, energy: ndarray, gamma: float) -> int:
-        return len(energy) if gamma == 1 else super().rank(energy, gamma)
-
-    def most_rank(self, sigma: ndarray) -> int:
-        return len(sigma) * bool(sigma.any())
-
-
-class AbsoluteRankThreshold(PrismFit):
-    """singular values under a fixed 1e-6 taken as zero; make the threshold relative to σ₁."""
-
-    def most_rank(self, sigma: ndarray) -> int:
-        return min(super().most_rank(sigma), int((sigma > 1e-6).sum()))
-
-
-class SmallestVectors(PrismFit):
-    """the last k singular vectors kept; sort the values in falling order and keep the first."""
-
-    def projector(self, basis: ndarray, sigma: ndarray, rank: int) -> ndarray:
-        return super().projector(basis[:, ::-1], sigma, rank)
-
-
-class ProjectorScaledBySigma(PrismFit):
-    """directions weighted by their singular values; P = U_kU_kᵀ has no σ in it."""
-
-    def projector(self, basis: ndarray, sigma: ndarray, rank: int) -> ndarray:
-        return super().projector(basis * np.sqrt(sigma / (sigma[0] or 1)), sigma, rank)
-
-
-class NoiseBecomesProjector(PrismFit):
-    """rounding noise taken for signal; return P = 0 when ‖H⁺ − H⁻‖ is within rounding of ‖H⁺‖."""
-
-    def has_signal(self, positive: ndarray, negative: ndarray) -> bool:
-        return True
-
-
-class ProjectorFromZero(NoiseBecomesProjector):
-    """a rank of at least one even when Ω_Δ = 0; return P = 0 for a head without signal."""
-
-    def most_rank(self, sigma: ndarray) -> int:
-        return max(super().most_rank(sigma), 1)
-
-
-class ZeroEnergyDivided(PrismFit):
-    """NaN from dividing by a total energy of zero; return P = 0 for a head without signal."""
-
-    def projector(self, basis: ndarray, sigma: ndarray, rank: int) -> ndarray:
-        return super().projector(basis, sigma, rank) * (sigma.sum() / sigma.sum())
-
-
-class GateMissing(PrismFit):
-    """no hard gate under `released`; return P = 0 when D < δ_min."""
-
-    def gated(self, score: float, delta_min: float) -> bool:
-        return False
-
-
-class GateUnderPaper(PrismFit):
-    """a hard gate under `paper`; keep P, and let the weight fall."""
-
-    profile = "paper"
-
-    def gated(self, score: float, delta_min: float) -> bool:
-        return score < delta_min
-
-
 class GateOnWeight(PrismFit):
     """the gate compares w with δ_min; compare D."""
 
@@ -270,57 +223,8 @@ class GateOnWeight(PrismFit):
         return super().gated(self.weight(score, delta_min), delta_min)
 
 
-class ScoreAsRootMeanSquare(PrismFit):
-    """D as ‖H⁺ − H⁻‖_F/√N; divide by N under `released`, and average the rows' norms under `paper`."""
-
-    def score(self, shift: ndarray) -> float:
-        return float(np.linalg.norm(shift) / np.sqrt(len(shift)))
-
-
-class ScoreOfMeanShift(PrismFit):
-    """D as the norm of the mean shift; take the norms before averaging."""
-
-    def score(self, shift: ndarray) -> float:
-        return float(np.linalg.norm(shift.mean(0)))
-
-
 class ScoreOverRowsLessOne(PrismFit):
     """D divided by N − 1; divide by N."""
 
     def score(self, shift: ndarray) -> float:
         return super().score(shift) * len(shift) / max(len(shift) - 1, 1)
-
-
-class SigmoidWeight(PrismFit):
-    """a sigmoid for the weight; use softplus."""
-
-    def weight(self, score: float, delta_min: float) -> float:
-        return np.exp(-np.logaddexp(0, delta_min - score))
-
-
-class ReluWeight(PrismFit):
-    """max(D − δ_min, 0) for the weight; use softplus."""
-
-    def weight(self, score: float, delta_min: float) -> float:
-        return max(score - delta_min, 0)
-
-
-class UniformWeight(PrismFit):
-    """a weight of one for every head; use softplus(D − δ_min)."""
-
-    def weight(self, score: float, delta_min: float) -> float:
-        return 1
-
-
-class WeightWithoutThreshold(PrismFit):
-    """softplus(D) for the weight; subtract δ_min first."""
-
-    def weight(self, score: float, delta_min: float) -> float:
-        return super().weight(score, 0)
-
-
-class SoftplusOverflows(PrismFit):
-    """log(1 + exp(x)) overflows for a large D; use logaddexp(0, x)."""
-
-    def weight(self, score: float, delta_min: float) -> float:
-        return np.log1p(np.exp(np.float32(score - delta_min)))
