@@ -68,14 +68,14 @@ def bench(
     plan = Plan(*choose(tasks, methods, settings or [], options), limit, tune, validation_limit, batch_size)
     used = {name for choice in plan.choices for name in choice.method.uses}
     inputs = Inputs(used, artifact=artifact, pairs=pairs, heads=heads, port=port)
-    with launched() as first:
+    with launched() as processes:
         loaded = load_model(model, dtype=dtype, device=device)
         with locked(out / FILE):  # A folder that cannot be written is met now.
             pass
         kit = Kit(*loaded, inputs, sharded=True)
         runner = Runner(kit, out / "progress", batch_size)
         cells = run(plan, kit, runner)
-    if first:
+    if processes.is_first:
         results = build_results(kit.describe(), cells)
         write_run(out, results, cells)
         print(as_text(results_sections(results)))

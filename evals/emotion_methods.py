@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from steering.artifacts import ccs
-from steering.artifacts.provenance import Provenance
 from steering.errors import SteeringError, SteeringWarning
+from steering.methods.ccs import artifact as ccs
 from steering.models.hooks import add_vectors
 from steering.models.layers import layer_index
 from steering.models.moments import ClassSums, learn_moments
 from steering.models.sites import geometry
 from steering.reference import Moments
+from steering.storage.provenance import Provenance
 
 from .benchmark import Benchmark
 from .emotion_confound import Texts, confounds, parts
@@ -31,7 +31,7 @@ Classes = dict[str, tuple[Texts, Texts]]
 class _Adding(Method):
     defaults: ClassVar[Settings] = {"alpha": 0.2, "layer": "middle", "texts": 300}
     sweep = tuple(f"alpha={alpha}" for alpha in (0.05, 0.1, 0.2, 0.4))
-    kind: ClassVar[ccs.Method]
+    kind: ClassVar[ccs.Formula]
     vector: Tensor  # Only of the copies that `by_target` makes.
 
     @classmethod

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Collection
 from pathlib import Path
 
-from steering.artifacts.loading import Artifact, load
+from steering.artifacts.loading import load
 from steering.errors import SteeringError
 from steering.io.files import read_json
 from steering.models.pairs import read_pairs
 from steering.ports import Port, load_port
+from steering.storage.artifact import Artifact
 
 from .digests import digest, file_digest
 

@@ -12,13 +12,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from steering.artifacts.provenance import revision
 from steering.errors import SteeringError
 from steering.io.files import replacing
 from steering.models.contrasts import learn_contrasts
 from steering.models.sites import context_window, geometry
 from steering.models.spans import encode, tokenize
 from steering.reference import Contrast, Profile
+from steering.storage.provenance import revision
 
 from .digests import code_digest, digest, model_digest
 from .inputs import Inputs

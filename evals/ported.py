@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steering.artifacts.prism import Channel, Prism
 from steering.errors import SteeringError
+from steering.methods.prism.artifact import Channel, Prism
 from steering.models.layers import parse_layers
 from steering.models.sites import geometry
 from steering.ports import Port, PortError

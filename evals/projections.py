@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from steering.artifacts.highlighting import DELTA_MIN, GAMMA, check_thresholds, gated
-from steering.artifacts.prism import Channel, Prism, Spectrum
-from steering.artifacts.seka import Seka
 from steering.errors import SteeringError, SteeringWarning
+from steering.methods.prism.artifact import Channel, Prism, Spectrum
+from steering.methods.projections import DELTA_MIN, GAMMA, Thresholds, gated
+from steering.methods.seka import Seka
 from steering.models.layers import parse_layers
 from steering.models.sites import geometry
 from steering.reference import seka_projectors
@@ -35,7 +35,7 @@ class _Projecting(Method):
 
     @classmethod
     def check(cls, settings: Settings) -> None:
-        check_thresholds(settings["gamma"], settings["delta_min"])
+        Thresholds.parse(settings)
 
     @classmethod
     def starting(cls, kit: Kit, known: Settings) -> Settings:

@@ -7,10 +7,10 @@ from . import moved as moved
 from .errors import SteeringError, SteeringWarning
 
 if TYPE_CHECKING:
-    from .artifacts.ccs import Ccs, learn_ccs
     from .artifacts.loading import load
-    from .artifacts.prism import Prism, learn_prism
-    from .artifacts.seka import Seka, learn_seka
+    from .methods.ccs.artifact import Ccs, learn_ccs
+    from .methods.prism.artifact import Prism, learn_prism
+    from .methods.seka import Seka, learn_seka
     from .models.spans import encode
 
 __all__ = [
@@ -28,13 +28,13 @@ __all__ = [
 
 # Imported on first use, so that `steering --help` and the pytest plugin do not wait for torch.
 _HOMES = {
-    "Ccs": ".artifacts.ccs",
-    "Prism": ".artifacts.prism",
-    "Seka": ".artifacts.seka",
+    "Ccs": ".methods.ccs.artifact",
+    "Prism": ".methods.prism.artifact",
+    "Seka": ".methods.seka",
     "encode": ".models.spans",
-    "learn_ccs": ".artifacts.ccs",
-    "learn_prism": ".artifacts.prism",
-    "learn_seka": ".artifacts.seka",
+    "learn_ccs": ".methods.ccs.artifact",
+    "learn_prism": ".methods.prism.artifact",
+    "learn_seka": ".methods.seka",
     "load": ".artifacts.loading",
 }
 

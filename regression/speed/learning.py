@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from steering.artifacts.prism import Prism, learn_prism
+from steering.methods.prism.artifact import Prism, learn_prism
 
 from .figures import Figure
 from .models import TimedModel

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from steering.artifacts.prism import Prism
+from steering.methods.prism.artifact import Prism
 from steering.models.sites import check_window, geometry, sites
 from steering.models.tiny import tiny_tokenizer
 

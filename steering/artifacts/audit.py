@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..errors import SteeringError, SteeringWarning
+from ..methods.prism.artifact import Prism
+from ..methods.projections import gating_doubts
 from ..reference.subspace import EPS32
 from .audit_ccs import Statistics
 from .audit_heads import Head
 from .audit_subject import Subject
 from .comparison_heads import difference, head_name
 from .comparison_rounding import FLOOR, solver_error
-from .highlighting import warn_if_gated
-from .prism import Prism
 
 Status = Literal["passed", "warning", "failed", "not checked"]
 
@@ -121,13 +121,13 @@ def _gating(subject: Subject) -> Finding:
         return Finding("gated", "not checked", "no head is finite")
     message = " and ".join(f"{idle} of {total} {name} heads" for name, (idle, total) in counts.items()) + " are gated"
     scored = {
-        name: (torch.tensor([[not head.gated] for head in heads])[..., None], torch.tensor(scores))
+        name: (torch.tensor([head.gated for head in heads]), torch.tensor(scores))
         for name, heads in channels.items()
         if heads and None not in (scores := [head.score for head in heads])
     }
     delta_min = getattr(subject.artifact, "delta_min", None) or 0
-    if doubts := _doubts(lambda: warn_if_gated(scored, delta_min, subject.artifact.provenance)):
-        message += ":" + doubts.partition(" are gated:")[2]
+    if doubts := gating_doubts(scored, delta_min, subject.artifact.provenance):
+        message += f": {doubts[0].why}; {doubts[0].fix}"
     if all(idle == total for idle, total in counts.values()):
         return Finding("gated", "failed", f"it steers nothing, as {message}")
     return Finding("gated", "warning" if any(2 * idle > n for idle, n in counts.values()) else "passed", message)

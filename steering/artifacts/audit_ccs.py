@@ -7,9 +7,9 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from ..methods.ccs.artifact import Ccs
 from ..reference import ccs_contrast, displacements, scatters
 from .audit_heads import is_finite
-from .ccs import Ccs
 from .comparison_rounding import Cut, entry_error
 
 

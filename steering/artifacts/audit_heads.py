@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..methods.prism.artifact import Prism
+from ..methods.seka import Seka
 from .comparison_rounding import SUM_ERROR, Cut, storage_error
-from .prism import Prism
-from .seka import Seka
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from ..methods.ccs.artifact import Ccs
+from ..methods.prism.artifact import Prism
+from ..methods.seka import Seka
 from .audit_ccs import Statistics
 from .audit_heads import Heads, channels_of
 from .authors import NEGATIVE, other_half, read_half
-from .ccs import Ccs
-from .loading import Artifact, read_artifact
-from .prism import Prism
+from .loading import read_artifact
 
 _METHODS = {"prism": "Prism-Δ", "seka": "SEKA", "ccs": "CCS"}
 
@@ -19,7 +20,7 @@ _METHODS = {"prism": "Prism-Δ", "seka": "SEKA", "ccs": "CCS"}
 @dataclass(frozen=True, eq=False)
 class Subject:
     path: Path
-    artifact: Artifact
+    artifact: Prism | Seka | Ccs
     channels: dict[str, Heads]  # Empty for CCS.
 
     @classmethod

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import SteeringError
-from .prism import Channel, Prism
-from .seka import Seka
-from .storage import Stored
+from ..methods.prism.artifact import Channel, Prism
+from ..methods.seka import Seka
+from ..storage.format import Stored
 
 MAX_BYTES = 1 << 30
 MAX_PICKLE_BYTES = 1 << 20

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..errors import SteeringError
 from ..io.files import replacing
+from ..methods.ccs.artifact import Ccs
+from ..methods.prism.artifact import Channel, Prism
+from ..methods.seka import Seka
 from .authors import NEGATIVE, POSITIVE, other_half
-from .ccs import Ccs
-from .prism import Channel, Prism
-from .seka import Seka
 
 # By the `model_type` of transformers, where llama.cpp has another name for it.
 _GGUF_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gpt_neox": "gptneox"}

@@ -2,23 +2,20 @@
 
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+from .. import methods
 from ..errors import SteeringError
+from ..storage.format import Stored
 from .authors import read_authors
-from .ccs import Ccs, restore_ccs
-from .prism import Prism, restore_prism
-from .seka import Seka, restore_seka
-from .storage import Stored
-
-Artifact = Prism | Seka | Ccs
 
 
-def load(path: str | PathLike[str]) -> Artifact:
+def load(path: str | PathLike[str]) -> Any:
     """One of our artifacts, or one of the authors' `.pt` files. No code in the file is run."""
     return read_artifact(Path(path), finite=True)
 
 
-def read_artifact(path: Path, *, finite: bool) -> Artifact:
+def read_artifact(path: Path, *, finite: bool) -> Any:
     """Without `finite`, NaN and infinity are let through, for an audit to point at."""
     try:
         with path.open("rb") as file:
@@ -28,5 +25,7 @@ def read_artifact(path: Path, *, finite: bool) -> Artifact:
         stored = Stored.read(path, finite=finite)
     except OSError as error:
         raise SteeringError(f"cannot read {path}: {error.strerror or error}") from None
-    kind = stored.field("kind", str, ("prism", "seka", "ccs"))
-    return restore_prism(stored) if kind == "prism" else restore_seka(stored) if kind == "seka" else restore_ccs(stored)
+    kind = stored.field("kind", str)
+    if kind not in methods.registry() or not (artifact_class := methods.get(kind).artifact_class):
+        raise SteeringError(f"{path} holds an artifact of the unknown kind {kind!r}; install the package of its method")
+    return artifact_class.restore(stored)

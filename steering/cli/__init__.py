@@ -13,14 +13,15 @@ from .export import export
 from .generate import generate
 from .inspect import inspect
 from .learn import learn
+from .options import Deferred
 from .schema import schema
 from .verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 app.command()(verify)
-app.add_typer(learn, name="learn")
-app.command()(generate)
+app.command(cls=Deferred)(learn)
+app.command(cls=Deferred)(generate)
 app.command()(inspect)
 app.command()(export)
 app.command()(schema)

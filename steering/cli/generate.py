@@ -1,82 +1,111 @@
 """`steering generate`."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from .. import methods
 from ..errors import SteeringError
-from .options import Device, Dtype, Model
+from .options import Device, Dtype, Model, with_options
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ..engines.encoding import Prompt
 
-def generate(
-    prompt: Annotated[str, typer.Argument(help=r"For Prism-Δ and SEKA, with **highlights**; \** is plain text.")],
+
+def generate() -> typer.Typer:
+    """Plain and steered greedy text, side by side."""
+    # Each setting of any method is an option. Methods that agree on one share a sentence of its help.
+    helps: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, method in methods.available().items():
+        for setting, field in method.Settings.model_fields.items():
+            default = "" if field.default is None or setting in method.fitted else f" Default: {field.default}."
+            helps[setting][(field.description or "") + default].append(name)
+    options = {
+        setting: (str | None, " ".join(f"For {', '.join(names)}: {text}" for text, names in texts.items()), None)
+        for setting, texts in helps.items()
+    }
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(help=generate.__doc__)(with_options(_generate, options))
+    return app
+
+
+def _generate(
+    prompt: Annotated[str, typer.Argument(help=r"With **highlights**, if the method needs them; \** is plain text.")],
     model: Model,
-    artifact: Annotated[Path, typer.Option(help="Ours, or one of the authors' .pt files.", show_default=False)],
-    gain_k: Annotated[float | None, typer.Option(help="Prism-Δ: the gain on keys. Default: 0.4.")] = None,
-    gain_v: Annotated[float | None, typer.Option(help="Prism-Δ: the gain on values. Default: 0.")] = None,
-    delta_min: Annotated[float | None, typer.Option(help="Prism-Δ: another threshold than the artifact's.")] = None,
-    gain_pos: Annotated[float | None, typer.Option(help="SEKA: the gain on P⁺. Default: 1.")] = None,
-    gain_neg: Annotated[float | None, typer.Option(help="SEKA: the gain on P⁻. Default: 0.")] = None,
-    layers: Annotated[str | None, typer.Option(help="Prism-Δ, SEKA: as in last10 or 4-7,12. Default: all.")] = None,
-    marker: Annotated[
-        str | None, typer.Option(help="Prism-Δ, SEKA: one marker, or two with a space between. Default: **.")
-    ] = None,
-    alpha: Annotated[float | None, typer.Option(help="CCS: the strength. Default: 0.2.")] = None,
-    target: Annotated[str | None, typer.Option(help="CCS: another class than the artifact's target.")] = None,
+    artifact: Annotated[Path | None, typer.Option(help="Ours, or one of the authors' .pt files.")] = None,
+    method: Annotated[str | None, typer.Option(help="As in `steering bench`. Default: the artifact's own.")] = None,
+    heads: Annotated[Path | None, typer.Option(help='Chosen heads, as JSON: {"layer": [heads]}.')] = None,
+    marker: Annotated[str | None, typer.Option(help="One marker, or two with a space between. Default: **.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put the prompt through the chat template.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 32,
     dtype: Dtype = None,
     device: Device = None,
+    **settings: str | None,
 ) -> None:
-    """Plain and steered greedy text, side by side."""
-    from .. import Ccs, Prism, Seka, encode, load
+    import torch
+
+    from ..engines.encoding import Prompt
+    from ..engines.engine import Stream
+    from ..engines.transformers import TransformersEngine
+    from ..methods.method import Choice, Context, has_setting
     from ..models.loading import load_config, load_model
+    from ..storage.artifact import warn
+    from ..storage.cache import Cache
+    from .inputs import read_inputs
+
+    if not (artifact or method):
+        raise SteeringError("there is nothing to steer with; give --artifact or --method")
+    given = {name: value for name, value in settings.items() if value is not None}
+    inputs = read_inputs(Choice.parse(method).method.uses if method else ["artifact"], artifact, heads=heads)
+    choice = Choice.parse(method or _method_for(inputs.artifact, set(given)), given.items())
+    highlights = choice.method.needs == "spans"
+    foreign = [name for name in given if not has_setting(choice.name, name)]
+    if foreign := foreign + ["marker"] * (marker is not None and not highlights):
+        owner = f"the method {choice.name}" if method else f"this artifact ({inputs.artifact})"
+        raise SteeringError(f"--{foreign[0].replace('_', '-')} is not for {owner}; leave it out")
+    plain = _highlighted(prompt, "**" if marker is None else marker) if highlights else Prompt(prompt)
+    if inputs.artifact:
+        inputs.artifact.fit_doubts(load_config(model))  # A misfit is met before the weights are loaded.
+    loaded = load_model(model, dtype=dtype, device=device)
+    engine = TransformersEngine(*loaded, chat=chat)
+    steered, encoder = choice.build(Context(engine, Cache(*loaded), inputs)), engine.encoder
+    warn(steered.doubts())
+
+    def answer(stream: Stream) -> str:
+        (tokens,) = stream.generate(max_new_tokens, lambda _, tokens: tokens[-1] in encoder.end_tokens)
+        return encoder.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    prompts = [steered.rewrite(plain)]
+    batch = encoder.encode(prompts, max_new_tokens)
+    with torch.no_grad():
+        steered_answer = answer(steered.start(prompts, batch))
+        plain_answer = answer(engine.start(encoder.encode([plain], max_new_tokens)))
+    notes = [f"Artifact: {steered.artifact}" if steered.artifact else f"Method: {choice.label}"]
+    notes += [f'Highlighted: "{encoder.tokenizer.decode(run)}"' for run in _runs(batch.ids[0], batch.highlighted[0])]
+    _show(notes, {"Plain": plain_answer, "Steered": steered_answer})
+
+
+def _method_for(artifact: Any, settings: set[str]) -> str:
+    """The artifact's own method, unless only another that applies it has all these settings."""
+    for name, method in ({artifact.kind: methods.get(artifact.kind)} | methods.available()).items():
+        if method.artifact_class is type(artifact) and settings <= set(method.Settings.model_fields):
+            return name
+    return artifact.kind
+
+
+def _highlighted(marked: str, marker: str) -> "Prompt":
+    from ..engines.encoding import Prompt
     from ..models.markers import parse_markers
-    from ..models.sites import check_window
 
-    loaded: Any = load(artifact)
-    highlighting = {"layers": layers, "marker": marker}
-    options: dict[type, dict[str, Any]] = {
-        Prism: {"gain_k": gain_k, "gain_v": gain_v, "delta_min": delta_min, **highlighting},
-        Seka: {"gain_pos": gain_pos, "gain_neg": gain_neg, **highlighting},
-        Ccs: {"alpha": alpha, "target": target},
-    }
-    given = {name: value for kind in options.values() for name, value in kind.items() if value is not None}
-    if foreign := [name for name in given if name not in options[type(loaded)]]:
-        raise SteeringError(f"--{foreign[0].replace('_', '-')} is not for this artifact ({loaded}); leave it out")
-    if changes := {name: given.pop(name) for name in ("delta_min", "target") if name in given}:
-        loaded = loaded.refit(**changes)
-
-    highlights = not isinstance(loaded, Ccs)
-    markers = given.pop("marker", "**").split()
-    text, spans = parse_markers(prompt, markers * 2 if len(markers) == 1 else markers) if highlights else (prompt, [])
-    if highlights and all(start == end for start, end in spans):
+    markers: Any = marker.split()
+    text, spans = parse_markers(marked, markers * 2 if len(markers) == 1 else markers)
+    if all(start == end for start, end in spans):
         raise SteeringError(f"the prompt has no highlight; put {markers[0]} and {markers[-1]} around some of its text")
-    loaded.check_fit(load_config(model))
-    network, tokenizer = load_model(model, dtype=dtype, device=device)
-    batch, mask = encode(tokenizer, [text], spans=[spans], chat=chat)
-    check_window(network, mask.shape[1] + max_new_tokens, f"the prompt, with {max_new_tokens} new tokens,")
-
-    def answer(steering: AbstractContextManager[None]) -> str:
-        with steering:
-            ids = network.generate(
-                **batch.to(network.device),
-                max_new_tokens=max_new_tokens,
-                do_sample=False,
-                num_beams=1,
-                pad_token_id=tokenizer.eos_token_id,
-            )
-        return tokenizer.decode(ids[0, mask.shape[1] :], skip_special_tokens=True)
-
-    steered = answer(loaded.apply(network, mask, **given) if highlights else loaded.apply(network, **given))
-    notes = [f"Artifact: {loaded}"]
-    notes += [f'Highlighted: "{tokenizer.decode(run)}"' for run in _runs(batch["input_ids"][0].cpu(), mask[0])]
-    _show(notes, {"Plain": answer(nullcontext()), "Steered": steered})
+    return Prompt(text, tuple(spans))
 
 
 def _runs(ids: "Tensor", mask: "Tensor") -> list["Tensor"]:

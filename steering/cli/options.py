@@ -1,8 +1,13 @@
 """Options that several commands share."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial, update_wrapper
+from inspect import Parameter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 Model = Annotated[str, typer.Option(help="A Hub id or a model folder.", show_default=False)]
 Dtype = Annotated[
@@ -12,3 +17,27 @@ Dtype = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N, or auto to spread the model. Default: a GPU if there is one.")
 ]
+
+
+class Deferred(TyperCommand):
+    """A command whose options come from the methods. Its function gives the real one, only when it is called for."""
+
+    def resolved(self) -> Any:
+        assert self.callback
+        return typer.main.get_command(self.callback())
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        return self.resolved().make_context(*arguments, **options)
+
+
+def with_options(command: Callable[..., None], options: Mapping[str, tuple[Any, str | None, Any]]) -> Any:
+    """The command with more options in place of its `**`: by name, each one's type, help and default."""
+    own = inspect.signature(command).parameters
+    parameters = [each for each in own.values() if each.kind != each.VAR_KEYWORD] + [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, typer.Option(help=text)])
+        for name, (kind, text, default) in options.items()
+        if name not in own
+    ]
+    extended: Any = update_wrapper(partial(command), command)
+    extended.__signature__ = inspect.Signature(parameters)
+    return extended

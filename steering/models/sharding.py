@@ -1,9 +1,12 @@
-"""Sums over batches, by one process or by all those that torchrun or accelerate launched."""
+"""Work for one process, or for all those that torchrun or accelerate launched. They need no shared disk."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
+from datetime import timedelta
+from functools import reduce
+from itertools import islice
 from typing import Any, TypeVar
 
 from torch import Tensor, distributed
@@ -13,18 +16,45 @@ from ..errors import SteeringError
 Item = TypeVar("Item")
 
 
+@dataclass(frozen=True)
+class Processes:
+    rank: int = 0
+    count: int = 1
+    group: Any = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def own(self, items: Iterable[Item]) -> Iterator[Item]:
+        """This process's part of the items."""
+        return islice(items, self.rank, None, self.count)
+
+    def everyones(self, mine: Item) -> Iterator[Item]:
+        """The value of each process in turn, so that memory stays flat. Every process must call it."""
+        for source in range(self.count):
+            parcel = [mine]
+            if self.count > 1:
+                distributed.broadcast_object_list(parcel, source, self.group)
+            yield parcel[0]
+
+    def merged(self, mine: dict[str, Item]) -> dict[str, Item]:
+        return {key: value for part in self.everyones(mine) for key, value in part.items()}
+
+
 @contextmanager
-def launched() -> Iterator[bool]:
-    """Joins the launcher's other processes, if there are any, and tells whether this one is the first."""
+def launched() -> Iterator[Processes]:
+    """Joins the launcher's other processes, if there are any."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield True
+        yield Processes()
         return
     try:
         distributed.init_process_group("gloo")
     except (ValueError, RuntimeError) as error:
         raise SteeringError(f"WORLD_SIZE is set, but the other processes are out of reach: {error}") from None
     try:
-        yield distributed.get_rank() == 0
+        patient = distributed.new_group(timeout=timedelta(weeks=4))  # One may work for hours while the others wait.
+        yield Processes(distributed.get_rank(), distributed.get_world_size(), patient)
     finally:
         distributed.destroy_process_group()
 
@@ -46,23 +76,12 @@ def batched(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> 
 def total(batches: Iterable[Item], measure: Callable[[Item], Any], *, sharded: bool) -> Any:
     """The sum of `measure(batch)`, or None without batches. A measure is a dataclass with `+`.
 
-    When sharded, every process must call this with the same batches; each measures its share, and all get the sum.
+    When sharded, every process must call this with the same batches; each measures its part, and all get the sum.
     """
     sharded = sharded and distributed.is_available() and distributed.is_initialized()
-    rank, processes = (distributed.get_rank(), distributed.get_world_size()) if sharded else (0, 1)
-    mine = None
-    for index, batch in enumerate(batches):
-        if index % processes == rank:
-            mine = _add(mine, measure(batch))
-    mine = mine and _on_cpu(mine)
-    if not sharded:
-        return mine
-    everyone = None
-    for source in range(processes):
-        parcel = [mine]
-        distributed.broadcast_object_list(parcel, source)
-        everyone = _add(everyone, parcel[0])
-    return everyone
+    processes = Processes(distributed.get_rank(), distributed.get_world_size()) if sharded else Processes()
+    mine = reduce(_add, map(measure, processes.own(batches)), None)
+    return reduce(_add, processes.everyones(mine and _on_cpu(mine)), None)
 
 
 def _add(first: Any, second: Any) -> Any:

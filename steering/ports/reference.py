@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from .. import reference
-from ..artifacts.ccs import learn_ccs
-from ..artifacts.prism import learn_prism
 from ..kernels.port import add_kernel, edit_kernel
+from ..methods.ccs.artifact import learn_ccs
+from ..methods.prism.artifact import learn_prism
 from ..models.hooks import add_vectors, highlight
 from ..models.spans import encode
 from .decoding import Decoding, Matrices, open_model

@@ -9,7 +9,7 @@ from ..artifacts.audit import Audit
 from ..artifacts.audit_heads import Heads
 from ..artifacts.audit_subject import Subject
 from ..artifacts.comparison_heads import head_name
-from ..artifacts.prism import Prism
+from ..methods.prism.artifact import Prism
 from .inspect_drawing import Picture, as_array, heat_maps, panels, whole_numbers
 
 # By channel: the layers, and D as [L, H].

@@ -52,8 +52,8 @@ def contrasts(smol, real_data):
 def ours(smol, contrasts, real_data):
     pairs = real_data / "authors/pair_qa_new.jsonl"
     with pytest.MonkeyPatch.context() as patch:  # Both methods start with the same pass.
-        for method in ("prism", "seka"):
-            patch.setattr(f"steering.artifacts.{method}.learn_contrasts", lambda *_, **__: contrasts)
+        for module in ("prism.artifact", "seka"):
+            patch.setattr(f"steering.methods.{module}.learn_contrasts", lambda *_, **__: contrasts)
         prism, seka = steering.learn_prism(*smol, pairs), steering.learn_seka(*smol, pairs)
     return {"diff": prism, "kv_diff": prism, "pos": seka}
 

@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import steering
 from steering import SteeringError, SteeringWarning, encode
-from steering.artifacts import authors, storage
+from steering.artifacts import authors
 from steering.models.tiny import tiny_model
+from steering.storage import format as storage
 
 KINDS = ["prism", "seka", "ccs"]
 DATA = Path(__file__).parents[1] / "data"

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import steering
-from steering.artifacts.prism import Channel, Spectrum
+from steering.methods.prism.artifact import Channel, Spectrum
 from steering.models.pairs import read_pairs
 from steering.models.tiny import save_tiny, tiny_model, tiny_tokenizer
 from steering.ports import reference

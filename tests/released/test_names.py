@@ -17,6 +17,7 @@ from typer.main import get_command
 
 import steering
 from steering.cli import app
+from steering.cli.options import Deferred
 from steering.faults import catalogue
 from steering.moved import MOVED
 from steering.ports import load_port
@@ -51,6 +52,7 @@ def test_commands_keep_their_flags(words):
     command = get_command(app)
     for word in words.split()[1:]:
         command = command.get_command(command.context_class(command), word)
+        command = command.resolved() if isinstance(command, Deferred) else command
     flags = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
     assert set(NAMES["flags"][words].split()) <= flags
 

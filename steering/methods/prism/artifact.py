@@ -9,14 +9,18 @@ from typing import Any, Self, get_args
 import torch
 from torch import Tensor
 
-from ..errors import SteeringError
-from ..models.contrasts import learn_contrasts
-from ..models.layers import Layers
-from ..models.pairs import Pairs, read_pairs
-from ..reference import Contrast, Profile, prism_matrix, prism_projection, prism_spectrum
-from .highlighting import DELTA_MIN, GAMMA, Highlighting, check_thresholds, warn_if_gated
-from .provenance import Provenance
-from .storage import Stored, write
+from ...engines.transformers import highlighting
+from ...engines.values import HeadEdits, HeadMatrices
+from ...errors import SteeringError
+from ...models.contrasts import learn_contrasts
+from ...models.layers import Layers
+from ...models.pairs import Pairs, read_pairs
+from ...models.sites import configuration
+from ...reference import Contrast, Profile, prism_projection, prism_spectrum
+from ...storage.artifact import Doubt, warn
+from ...storage.format import Stored, write
+from ...storage.provenance import Provenance
+from ..projections import DELTA_MIN, GAMMA, Highlighting, Thresholds, gated, gating_doubts
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,8 @@ class Channel:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Prism(Highlighting):
+    kind, title = "prism", "Prism-Δ"
+
     key: Channel
     value: Channel | None = None
     profile: Profile = "released"
@@ -82,22 +88,31 @@ class Prism(Highlighting):
         self, model: Any, mask: Tensor, *, gain_k: float = 0.4, gain_v: float = 0.0, layers: Layers = "all"
     ) -> AbstractContextManager[None]:
         """Within the `with` block, the keys and values of the masked tokens become `x + g·w·Px`."""
+        return highlighting(model, mask, self.edits(configuration(model), gain_k=gain_k, gain_v=gain_v, layers=layers))
+
+    def edits(self, config: Any, *, gain_k: float, gain_v: float = 0.0, layers: Layers = "all") -> HeadEdits:
+        """What `apply` does, for any engine."""
         if gain_v and not self.value:
             raise SteeringError("the artifact has no value projectors; use gain_v=0, or one with both channels")
         gains = {"key": gain_k, "value": gain_v}
 
-        def matrices() -> dict[str, Tensor]:
-            steered = {name: channel for name, channel in self.channels.items() if gains[name]}
-            return {name: prism_matrix(each.projector, each.weight, gains[name]) for name, each in steered.items()}
+        def channels() -> dict[str, HeadMatrices]:
+            return {name: HeadMatrices(one.projector, one.weight, gains[name]) for name, one in self.channels.items()}
 
-        return self._apply(model, mask, layers, {"gain_k": gain_k, "gain_v": gain_v}, matrices)
+        return self._edits(config, layers, {"gain_k": gain_k, "gain_v": gain_v}, channels)
 
     def refit(self, *, gamma: float | None = None, delta_min: float | None = None) -> Self:
         """The same learning under other thresholds, with no model."""
+        refitted = self.with_thresholds(gamma, delta_min)
+        warn(refitted.doubts())
+        return refitted
+
+    def with_thresholds(self, gamma: float | None = None, delta_min: float | None = None) -> Self:
+        """`refit` without its warnings."""
         gamma = self.gamma if gamma is None else gamma
         delta_min = self.delta_min if delta_min is None else delta_min
         assert delta_min is not None and self.delta_min is not None  # Only SEKA's files lack it.
-        check_thresholds(GAMMA if gamma is None else gamma, delta_min)
+        Thresholds.parse({"gamma": GAMMA if gamma is None else gamma, "delta_min": delta_min})
         channels: dict[str, Any] = {}
         for name, each in self.channels.items():
             if each.spectrum and gamma is not None:
@@ -107,12 +122,11 @@ class Prism(Highlighting):
                 channels[name] = Channel.released(each.projector * kept, each.discriminability, delta_min)
             else:
                 raise SteeringError("the artifact holds no spectra, so delta_min can only rise; learn it again")
-        return replace(self, gamma=gamma, delta_min=delta_min, **channels)._reviewed()
+        return replace(self, gamma=gamma, delta_min=delta_min, **channels)
 
-    def _reviewed(self) -> Self:
-        channels = {name: (each.projector, each.discriminability) for name, each in self.channels.items()}
-        warn_if_gated(channels, self.delta_min or 0, self.provenance)
-        return self
+    def doubts(self) -> list[Doubt]:
+        channels = {name: (gated(each.projector), each.discriminability) for name, each in self.channels.items()}
+        return gating_doubts(channels, self.delta_min or 0, self.provenance)
 
     def save(self, path: str | PathLike[str]) -> None:
         tensors: dict[str, Tensor] = {}
@@ -120,35 +134,35 @@ class Prism(Highlighting):
             parts = vars(channel) | (vars(channel.spectrum) if channel.spectrum else {})
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items() if isinstance(tensor, Tensor)}
         fields = {name: getattr(self, name) for name in ("layers", "profile", "gamma", "delta_min")}
-        write(Path(path), self.provenance, {"kind": "prism", **fields}, tensors)
+        write(Path(path), self.provenance, {"kind": self.kind, **fields}, tensors)
 
-
-def restore_prism(stored: Stored) -> Prism:
-    def channel(name: str) -> Channel:
-        spectrum = None
-        if f"{name}.basis" in stored.entries:
-            spectrum = Spectrum(
-                stored.tensor(f"{name}.basis", "LHdd"),
-                stored.tensor(f"{name}.sigma", "LHd", torch.float64),
-                stored.tensor(f"{name}.positive_direction", "LHd"),
-                stored.tensor(size, "LH") if (size := f"{name}.positive_size") in stored.entries else None,
+    @classmethod
+    def restore(cls, stored: Stored) -> Self:
+        def channel(name: str) -> Channel:
+            spectrum = None
+            if f"{name}.basis" in stored.entries:
+                spectrum = Spectrum(
+                    stored.tensor(f"{name}.basis", "LHdd"),
+                    stored.tensor(f"{name}.sigma", "LHd", torch.float64),
+                    stored.tensor(f"{name}.positive_direction", "LHd"),
+                    stored.tensor(size, "LH") if (size := f"{name}.positive_size") in stored.entries else None,
+                )
+            return Channel(
+                stored.tensor(f"{name}.projector", "LHdd"),
+                stored.tensor(f"{name}.weight", "LH"),
+                stored.tensor(f"{name}.discriminability", "LH", torch.float64),
+                spectrum,
             )
-        return Channel(
-            stored.tensor(f"{name}.projector", "LHdd"),
-            stored.tensor(f"{name}.weight", "LH"),
-            stored.tensor(f"{name}.discriminability", "LH", torch.float64),
-            spectrum,
-        )
 
-    return Prism(
-        layers=stored.layers(),
-        key=channel("key"),
-        value=channel("value") if "value.projector" in stored.entries else None,
-        profile=stored.field("profile", str, get_args(Profile)),
-        gamma=stored.field("gamma", int | float | None),
-        delta_min=stored.field("delta_min", int | float),
-        provenance=stored.provenance() if stored.field("provenance", dict | None) else None,
-    )
+        return cls(
+            layers=stored.layers(),
+            key=channel("key"),
+            value=channel("value") if "value.projector" in stored.entries else None,
+            profile=stored.field("profile", str, get_args(Profile)),
+            gamma=stored.field("gamma", int | float | None),
+            delta_min=stored.field("delta_min", int | float),
+            provenance=stored.provenance() if stored.field("provenance", dict | None) else None,
+        )
 
 
 def learn_prism(
@@ -165,13 +179,13 @@ def learn_prism(
 
     With `sharded`, the processes of `torch.distributed` share the work: all of them call this, and all get the result.
     """
-    check_thresholds(gamma, delta_min)
+    Thresholds.parse({"gamma": gamma, "delta_min": delta_min})
     records = read_pairs(pairs)
     contrasts = learn_contrasts(model, tokenizer, records, profile, sharded=sharded)
     key, value = (
         Channel.fit(Spectrum.of(each), each.discriminability(profile), gamma, delta_min, profile) for each in contrasts
     )
-    return Prism(
+    prism = Prism(
         layers=tuple(range(len(key.weight))),
         key=key,
         value=value,
@@ -179,4 +193,6 @@ def learn_prism(
         gamma=gamma,
         delta_min=delta_min,
         provenance=Provenance.of(model, (record.fields for record in records), contrasts[0].rows),
-    )._reviewed()
+    )
+    warn(prism.doubts())
+    return prism

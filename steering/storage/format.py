@@ -8,19 +8,20 @@ from types import UnionType
 from typing import Any, Self
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import SteeringError
 from ..io.files import check_format, replacing
-from ..models.sites import Geometry
 from .provenance import Provenance
 
 FORMAT, VERSION = "steering-artifact", 1
 MAX_BYTES = 8 << 30
 
 _METADATA_KEY = "steering"
+_PROVENANCE = TypeAdapter(Provenance)
 
 
 def write(path: Path, provenance: Provenance | None, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -67,10 +68,7 @@ class Stored:
         return SteeringError(f"{self.path} is damaged: {cause}; copy or learn it again")
 
     def field(self, name: str, kind: type | UnionType, choices: tuple[object, ...] = ()) -> Any:
-        """A dotted name reaches into a JSON object."""
-        value: Any = self.entries
-        for part in name.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
+        value = self.entries.get(name)
         if not isinstance(value, kind) or (choices and value not in choices):
             raise self.damaged(f"{name} is missing or of the wrong kind")
         if isinstance(value, int | float) and not abs(value) < 2**63:
@@ -105,19 +103,16 @@ class Stored:
         return tensor
 
     def provenance(self) -> Provenance:
-        shape = Geometry(*(self.field(f"provenance.geometry.{name}", int) for name in Geometry._fields))
+        try:
+            provenance = _PROVENANCE.validate_python(self.entries.get("provenance"))
+        except ValidationError as error:
+            place = ".".join(map(str, ["provenance", *error.errors()[0]["loc"]]))
+            raise self.damaged(f"{place} is missing or of the wrong kind") from None
+        shape = provenance.geometry
         self._bind("provenance.geometry", shape[1:], "HdD")
         if not all(0 <= layer < shape.layers for layer in self.layers()):
             raise self.damaged("it lists a layer that its model lacks")
-        return Provenance(
-            model=self.field("provenance.model", str),
-            revision=self.field("provenance.revision", str | None),
-            dtype=self.field("provenance.dtype", str),
-            geometry=shape,
-            data_hash=self.field("provenance.data_hash", str),
-            rows=self.field("provenance.rows", int),
-            architecture=self.field("provenance.architecture", str | None),
-        )
+        return provenance
 
     def _bind(self, name: str, shape: tuple[int, ...], dimensions: str) -> None:
         fits = len(shape) == len(dimensions) and all(

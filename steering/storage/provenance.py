@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,8 +10,9 @@ from typing import Any, Self
 
 from huggingface_hub import try_to_load_from_cache
 
-from ..errors import SteeringError, SteeringWarning
+from ..errors import SteeringError
 from ..models.sites import Geometry, decoder, geometry
+from .artifact import Doubt
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Provenance:
             config.name_or_path, revision(config), dtype, geometry(config), digest.hexdigest(), rows, config.model_type
         )
 
-    def check_fit(self, config: Any) -> None:
+    def fit_doubts(self, config: Any) -> list[Doubt]:
         if (shape := geometry(config)) != self.geometry:
             raise SteeringError(
                 f"the artifact was learned on {self.model or 'a model'} with {_describe(self.geometry)}, "
@@ -44,14 +44,12 @@ class Provenance:
             )
         # A folder may well be a copy of the same model, so only two Hub ids tell.
         if self.revision and config.name_or_path.lower() != self.model.lower() and revision(config):
-            message = f"the artifact was learned on {self.model}, not on {config.name_or_path}"
-            warnings.warn(message, SteeringWarning, stacklevel=4)
+            return [Doubt("other model", f"the artifact was learned on {self.model}, not on {config.name_or_path}")]
+        return []
 
 
 def revision(config: Any) -> str | None:
-    """Newer releases of transformers do not keep the commit, which leaves the one that the Hub's cache holds."""
-    if commit := getattr(config, "_commit_hash", None):
-        return commit
+    """The commit of the main branch in the Hub's cache."""
     with suppress(ValueError):  # The name is no Hub id.
         cached = try_to_load_from_cache(config.name_or_path, "config.json")
         if isinstance(cached, str) and not Path(config.name_or_path).is_dir():

@@ -1,7 +1,6 @@
 """CCS on a model: learning, applying and storing its vector and the class statistics behind it."""
 
 import math
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
@@ -13,17 +12,18 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor
 
-from ..errors import SteeringError, SteeringWarning
-from ..models.hooks import add_vectors
-from ..models.layers import Layers, layer_index, parse_layers
-from ..models.moments import learn_moments
-from ..models.sites import configuration, geometry
-from ..reference import Moments, ccs_contrast, ccs_solve, displacements, scatters
-from ..reference.subspace import EPS32
-from .provenance import Provenance
-from .storage import MAX_BYTES, Stored, write
+from ...errors import SteeringError
+from ...models.hooks import add_vectors
+from ...models.layers import Layers, layer_index, parse_layers
+from ...models.moments import learn_moments
+from ...models.sites import configuration, geometry
+from ...reference import Moments, ccs_contrast, ccs_solve, displacements, scatters
+from ...reference.subspace import EPS32
+from ...storage.artifact import Artifact, Doubt, warn
+from ...storage.format import MAX_BYTES, Stored, write
+from ...storage.provenance import Provenance
 
-Method = Literal["ccs", "unprojected", "mean_difference"]
+Formula = Literal["ccs", "unprojected", "mean_difference"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Recipe:
     layer: int
     k: int
     r: float
-    method: Method
+    method: Formula
     neutral: str | None
 
     def check(self, classes: Collection[str], width: int) -> None:
@@ -47,14 +47,16 @@ class Recipe:
             raise SteeringError(f"k is {self.k}; it must be a whole number from 1 to the model's width, {width}")
         if not 0 <= self.r < math.inf:
             raise SteeringError(f"r is {self.r}; it must be finite and at least 0")
-        if self.method not in get_args(Method):
-            raise SteeringError(f"unknown method {self.method!r}; use one of {', '.join(get_args(Method))}")
+        if self.method not in get_args(Formula):
+            raise SteeringError(f"unknown method {self.method!r}; use one of {', '.join(get_args(Formula))}")
         if self.method == "mean_difference" and (self.neutral not in classes or self.neutral == self.target):
             raise SteeringError(f"mean_difference needs a neutral class other than the target; use one of {names}")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Ccs:
+class Ccs(Artifact):
+    kind, title = "ccs", "CCS"
+
     vector: Tensor  # [d]
     recipe: Recipe
     layers: tuple[int, ...]  # The blocks that have statistics.
@@ -76,8 +78,7 @@ class Ccs:
     @property
     def moments(self) -> list[Moments]:
         """Each class at the steered block, in the order of `classes`."""
-        row = self.layers.index(self.layer)
-        return [Moments(each.count, each.mean[row], each.covariance[row]) for each in self.classes.values()]
+        return list(_at(self.classes, self.layers.index(self.layer)).values())
 
     def __repr__(self) -> str:
         return (
@@ -85,9 +86,9 @@ class Ccs:
             f"from {self.provenance.rows} texts in {len(self.classes)} classes"
         )
 
-    def check_fit(self, config: Any) -> None:
-        """Raises unless the artifact has the shape of the model with this configuration."""
-        self.provenance.check_fit(config)
+    def doubts(self) -> list[Doubt]:
+        """About the vector that the statistics give. Raises if that is zero."""
+        return solve(_at(self.classes, self.layers.index(self.layer)), self.recipe)[1]
 
     def apply(self, model: Any, *, alpha: float = 0.2) -> AbstractContextManager[None]:
         """Within the `with` block, every token's state at the block's output becomes `h + α‖h‖·v/‖v‖`."""
@@ -101,7 +102,7 @@ class Ccs:
         layer: int | None = None,
         k: int | None = None,
         r: float | None = None,
-        method: Method | None = None,
+        method: Formula | None = None,
         neutral: str | None = None,
     ) -> Self:
         """Another vector from the same statistics, with no model."""
@@ -109,8 +110,9 @@ class Ccs:
         given: dict[str, Any] = {"target": target, "layer": layer, "k": k, "r": r, "method": method, "neutral": neutral}
         recipe = replace(self.recipe, **{name: value for name, value in given.items() if value is not None})
         self._check(recipe)
-        refitted = replace(self, recipe=recipe)
-        return replace(refitted, vector=_solve(dict(zip(self.classes, refitted.moments, strict=True)), recipe))
+        vector, doubts = solve(_at(self.classes, self.layers.index(recipe.layer)), recipe)
+        warn(doubts)
+        return replace(self, recipe=recipe, vector=vector)
 
     def _check(self, recipe: Recipe) -> None:
         recipe.check(self.classes, len(self.vector))
@@ -131,10 +133,39 @@ class Ccs:
             "covariances": torch.stack([each.covariance for each in self.classes.values()]),
             "mean_norms": self.mean_norms,
         }
-        write(Path(path), self.provenance, {"kind": "ccs", **fields}, tensors)
+        write(Path(path), self.provenance, {"kind": self.kind, **fields}, tensors)
+
+    @classmethod
+    def restore(cls, stored: Stored) -> Self:
+        names, counts = stored.sequence("classes", str, "C"), stored.sequence("counts", int, "C")
+        if len(set(names)) < len(names):
+            raise stored.damaged("it lists a class twice")
+        means = stored.tensor("means", "CLD", torch.float64)
+        covariances = stored.tensor("covariances", "CLDD", torch.float64)
+        kinds = {"target": str, "layer": int, "k": int, "r": int | float, "method": str, "neutral": str | None}
+        ccs = cls(
+            vector=stored.tensor("vector", "D", torch.float64),
+            recipe=Recipe(**{name: stored.field(name, kind) for name, kind in kinds.items()}),
+            layers=stored.layers(),
+            classes=dict(zip(names, map(Moments, counts, means, covariances), strict=True)),
+            mean_norms=stored.tensor("mean_norms", "L", torch.float64),
+            keep_first=stored.field("keep_first", bool),
+            skipped=stored.field("skipped", int),
+            provenance=stored.provenance(),
+        )
+        try:
+            ccs._check(ccs.recipe)
+        except SteeringError as error:
+            raise stored.damaged(str(error).partition(";")[0]) from None
+        return ccs
 
 
-def _solve(named: dict[str, Moments], recipe: Recipe) -> Tensor:
+def _at(classes: Mapping[str, Moments], row: int) -> dict[str, Moments]:
+    return {name: Moments(each.count, each.mean[row], each.covariance[row]) for name, each in classes.items()}
+
+
+def solve(named: dict[str, Moments], recipe: Recipe) -> tuple[Tensor, list[Doubt]]:
+    """The vector, from each class at the recipe's block."""
     classes, target = list(named.values()), list(named).index(recipe.target)
     vector = displacement = displacements(classes)[target]
     doubts = []
@@ -146,15 +177,15 @@ def _solve(named: dict[str, Moments], recipe: Recipe) -> Tensor:
     if not vector.any():
         raise SteeringError(f"the vector for {recipe.target!r} is zero; give classes whose texts differ")
     if displacement.norm() <= 16 * EPS32 * classes[target].mean.norm():
-        doubts.append("the vector is nearly zero, as the class means differ by rounding alone; give texts that differ")
-    elif (share := vector.norm() / displacement.norm()) < 0.01:
-        doubts.append(f"the vector is nearly zero: the subspace keeps {share:.1e} of δ_t; raise k or lower r")
-    for doubt in doubts:
-        warnings.warn(doubt, SteeringWarning, stacklevel=3)
-    return vector
+        why, fix = "the class means differ by rounding alone", "give texts that differ"
+        doubts.append(Doubt("small vector", "the vector is nearly zero", why, fix))
+    elif (fraction := vector.norm() / displacement.norm()) < 0.01:
+        why, fix = f"the subspace keeps {fraction:.1e} of δ_t", "raise k or lower r"
+        doubts.append(Doubt("small vector", "the vector is nearly zero", why, fix))
+    return vector, doubts
 
 
-def _doubts_about_the_cut(classes: list[Moments], target: int, recipe: Recipe) -> list[str]:
+def _doubts_about_the_cut(classes: list[Moments], target: int, recipe: Recipe) -> list[Doubt]:
     falling = torch.linalg.eigvalsh(ccs_contrast(classes, target=target, r=recipe.r)).flip(0)
     if recipe.k == len(falling):
         return []
@@ -162,40 +193,15 @@ def _doubts_about_the_cut(classes: list[Moments], target: int, recipe: Recipe) -
     # Activations are float32 at best, and their rounding moves an eigenvalue by about this much.
     rounding = EPS32 * (1 + recipe.r) * torch.linalg.matrix_norm(scatters(classes)).max()
     if falling[recipe.k - 1] - falling[recipe.k] <= rounding:
-        doubts.append(
-            f"the cut at k = {recipe.k} falls in a tie of eigenvalues, so the subspace is arbitrary "
-            f"({classes[target].count} target texts in {len(falling)} dimensions); lower k, or give more texts"
-        )
+        what = f"the cut at k = {recipe.k} falls in a tie of eigenvalues, so the subspace is arbitrary"
+        why = f"there are {classes[target].count} target texts in {len(falling)} dimensions"
+        doubts.append(Doubt("tie", what, why, "lower k, or give more texts"))
     if len(classes) == 2 and recipe.r == 1:
+        what = "with two classes and r = 1 the means cancel out of the contrast"
         doubts.append(
-            "with two classes and r = 1 the means cancel out of the contrast, and like covariances leave the vector "
-            "arbitrary; add a class, or lower r"
+            Doubt("two classes", what, "like covariances leave the vector arbitrary", "add a class, or lower r")
         )
     return doubts
-
-
-def restore_ccs(stored: Stored) -> Ccs:
-    names, counts = stored.sequence("classes", str, "C"), stored.sequence("counts", int, "C")
-    if len(set(names)) < len(names):
-        raise stored.damaged("it lists a class twice")
-    means = stored.tensor("means", "CLD", torch.float64)
-    covariances = stored.tensor("covariances", "CLDD", torch.float64)
-    kinds = {"target": str, "layer": int, "k": int, "r": int | float, "method": str, "neutral": str | None}
-    ccs = Ccs(
-        vector=stored.tensor("vector", "D", torch.float64),
-        recipe=Recipe(**{name: stored.field(name, kind) for name, kind in kinds.items()}),
-        layers=stored.layers(),
-        classes=dict(zip(names, map(Moments, counts, means, covariances), strict=True)),
-        mean_norms=stored.tensor("mean_norms", "L", torch.float64),
-        keep_first=stored.field("keep_first", bool),
-        skipped=stored.field("skipped", int),
-        provenance=stored.provenance(),
-    )
-    try:
-        ccs._check(ccs.recipe)
-    except SteeringError as error:
-        raise stored.damaged(str(error).partition(";")[0]) from None
-    return ccs
 
 
 def learn_ccs(
@@ -207,7 +213,7 @@ def learn_ccs(
     layer: int | None = None,
     k: int = 32,
     r: float = 1.0,
-    method: Method = "ccs",
+    method: Formula = "ccs",
     neutral: str | None = None,
     layers: Layers | None = None,
     keep_first: bool = False,
@@ -231,18 +237,21 @@ def learn_ccs(
     given, used = sum(map(len, classes.values())), sum(each.moments.count for each in sums.values())
     if used < given:
         cause = "they are empty" if keep_first else "they have no token after the first, which is left out"
-        warnings.warn(f"{given - used} of {given} texts were skipped: {cause}", SteeringWarning, stacklevel=2)
+        warn([Doubt("skipped", f"{given - used} of {given} texts were skipped", cause)])
+    moments = {name: each.moments for name, each in sums.items()}
+    vector, doubts = solve(_at(moments, blocks.index(layer)), recipe)
+    warn(doubts)
     norms = torch.stack([each.norms for each in sums.values()]).sum(0)
     return Ccs(
-        vector=torch.zeros(shape.hidden_size),
+        vector=vector,
         recipe=recipe,
         layers=blocks,
-        classes={name: each.moments for name, each in sums.items()},
+        classes=moments,
         mean_norms=norms / sum(each.tokens for each in sums.values()),
         keep_first=keep_first,
         skipped=given - used,
         provenance=Provenance.of(model, ((name, text) for name in classes for text in classes[name]), used),
-    ).refit()
+    )
 
 
 def _checked_texts(texts: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:

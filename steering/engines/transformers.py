@@ -1,0 +1,137 @@
+"""The engine of a transformers model, which is steered by hooks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any, get_args
+from weakref import WeakKeyDictionary
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ..errors import SteeringError
+from ..models.hooks import Edits, add_vectors, highlight_with
+from ..models.sites import cache_argument, context_window, decoder, geometry, sites, takes_own_mask
+from .encoding import Batch, Encoder
+from .engine import Branch, Engine, Stream
+from .values import AddedVectors, AttentionBias, HeadEdits, HiddenHighlights, Steering
+
+_prepared: WeakKeyDictionary[HeadEdits, Edits] = WeakKeyDictionary()
+
+
+def highlighting(model: Any, mask: Tensor, edits: HeadEdits) -> AbstractContextManager[None]:
+    """The edits are prepared once, for any number of prompts."""
+    if edits not in _prepared:
+        with torch.inference_mode(False):  # A later call may need gradients.
+            _prepared[edits] = Edits(edits.matrices("key"), edits.matrices("value"))
+    return highlight_with(model, mask, _prepared[edits])
+
+
+class TransformersEngine(Engine):
+    name, applies = "transformers", get_args(Steering)
+
+    def __init__(self, model: Any, tokenizer: Any, *, window: int | None = None, **encoding: bool) -> None:
+        """Of the model's `generation_config`, only the end tokens count. `encoding` is as for `Encoder`."""
+        geometry(model.config)
+        self.model, self.config, self.device = model, model.config, model.device.type
+        ends = model.generation_config.eos_token_id
+        end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self.encoder = Encoder(tokenizer, window or context_window(model), end_tokens, **encoding)
+
+    @torch.no_grad()
+    def prefill(self, batch: Batch, steering: Sequence[Steering], chunk: int) -> "TransformersStream":
+        return TransformersStream(self.model, batch, steering, chunk)
+
+
+class TransformersStream(Stream):
+    _position: Tensor  # Of the last token of each row.
+    _attention: Tensor  # `[B, T]`, or a bias `[B, 1, C, T]` once the rows have branched.
+
+    def __init__(self, model: Any, batch: Batch, steering: Sequence[Steering] = (), chunk: int = 0) -> None:
+        # Without a configuration the cache keeps every column, also in sliding-window layers, whose masks hide them.
+        self._model, self._cache = model, transformers.DynamicCache()
+        self._cache_name = cache_argument(model)
+        self._vectors: list[AddedVectors] = []
+        self._biases: list[tuple[Tensor, dict[nn.Module, Tensor]]] = []
+        positions, attention = (batch.attention.cumsum(-1) - 1).clamp(min=0), batch.attention
+        with ExitStack() as prefill:  # Later tokens are never highlighted, so only the prefill needs the edits.
+            for each in steering:
+                match each:
+                    case HeadEdits():
+                        prefill.enter_context(highlighting(model, batch.highlighted, each))
+                    case AddedVectors():
+                        self._vectors.append(each)
+                    case AttentionBias():
+                        self.add_bias(batch.attention.bool() & (batch.highlighted != each.inverted), each.biases)
+                    case HiddenHighlights():
+                        attention = attention * ~batch.highlighted
+            for columns in torch.arange(attention.shape[1]).split(chunk or attention.shape[1]):
+                self._attention = attention[:, : columns[-1] + 1]
+                self.logits = self._forward(batch.ids[:, columns], positions[:, columns], logits=1)[:, 0]
+
+    def add_bias(self, columns: Tensor, biases: Mapping[int, Tensor]) -> None:
+        """From now on, each head's bias is added to its attention logits in the `columns [B, T]`."""
+        if not takes_own_mask(decoder(self._model).config, 1):
+            raise SteeringError("this attention takes no bias; load the model with sdpa or eager attention")
+        modules = [
+            next(child for child in layer.block.children() if layer.key.module in child.children())
+            for layer in sites(self._model)
+        ]
+        self._biases.append((columns, {modules[layer]: bias for layer, bias in biases.items()}))
+
+    def keep(self, rows: Tensor) -> None:
+        self._cache.reorder_cache(rows)
+        self._attention, self._position = self._attention[rows], self._position[rows]
+        self._biases = [(columns[rows], biases) for columns, biases in self._biases]
+
+    def feed(self, tokens: Tensor) -> Tensor:
+        self._attention = torch.cat([self._attention, torch.ones_like(tokens)], 1)
+        return self._forward(tokens, self._position + torch.arange(1, tokens.shape[1] + 1), logits=tokens.shape[1])
+
+    def branch(self, branches: list[Branch]) -> list[Tensor]:
+        """A row's branches stand side by side and each sees itself alone, as copying the cache for each is slow."""
+        rows, columns = self._attention.shape
+        if not takes_own_mask(decoder(self._model).config, columns + max(len(tokens) for _, tokens in branches)):
+            return super().branch(branches)
+        laid: list[list[tuple[int, int]]] = [[] for _ in range(rows)]  # Each token, and its step along its branch.
+        places = []
+        for row, tokens in branches:
+            places.append((row, slice(len(laid[row]), len(laid[row]) + len(tokens))))
+            laid[row] += [(token, step) for step, token in enumerate(tokens)]
+        width = max(map(len, laid))
+        ids, steps = torch.tensor([each + [(0, 0)] * (width - len(each)) for each in laid]).unbind(-1)
+        behind = torch.arange(width)[:, None] - torch.arange(width)
+        own = (behind >= 0) & (behind <= steps[..., None])
+        sees = torch.cat([self._attention.bool()[:, None].expand(-1, width, -1), own], -1)[:, None]
+        dtype = self._model.dtype
+        self._attention = torch.zeros(sees.shape, dtype=dtype).masked_fill(~sees, torch.finfo(dtype).min)
+        logits = self._forward(ids, self._position + 1 + steps, logits=width)
+        return [logits[place] for place in places]
+
+    def _forward(self, ids: Tensor, positions: Tensor, logits: int) -> Tensor:
+        self._position = positions[:, -1:]
+        inputs = {"input_ids": ids, "attention_mask": self._attention, "position_ids": positions}
+        inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
+        with ExitStack() as hooks:
+            for each in self._vectors:
+                hooks.enter_context(add_vectors(self._model, each.vectors, each.alpha))
+            for columns, biases in self._biases:
+                # Tokens that come after the prompt keep their attention.
+                columns = nn.functional.pad(columns, (0, self._attention.shape[-1] - columns.shape[1]))
+                for module, bias in biases.items():
+                    hook = partial(_add_bias, bias[:, None, None] * columns[:, None, None, :])
+                    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            cache = {self._cache_name: self._cache}
+            return self._model(**inputs, **cache, use_cache=True, logits_to_keep=logits).logits.float()
+
+
+def _add_bias(bias: Tensor, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Eager attention and SDPA both honour a float mask, whereas eager attention ignores a `position_bias`."""
+    hidden, mask = args[0] if args else kwargs["hidden_states"], kwargs["attention_mask"]
+    bias, queries, keys = bias.to(hidden), hidden.shape[1], bias.shape[-1]
+    if mask is None:  # SDPA was going to be causal by itself.
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=hidden.device).tril(keys - queries)
+    mask = mask.to(hidden.device)
+    mask = torch.where(mask, bias, torch.finfo(bias.dtype).min) if mask.dtype == torch.bool else mask + bias
+    return args, kwargs | {"attention_mask": mask}

@@ -1,0 +1,148 @@
+"""CCS and its two baselines as methods. All come from the same class statistics, which are learned once."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from ...engines.values import AddedVectors
+from ...errors import SteeringError
+from ...io.tables import read_labelled
+from ...models.layers import layer_index
+from ...models.moments import learn_moments
+from ...models.sites import geometry
+from ...reference import Moments
+from ...storage.artifact import warn
+from ..method import Grid, Learning, Method, Options, Values
+from .artifact import Ccs, Formula, Recipe, learn_ccs, solve
+
+FEWEST_TEXTS, NEUTRAL = 6, "neutral"
+
+
+class Subspace(Options):
+    k: int = Field(32, ge=1, description="The size of the subspace.")
+    r: float = Field(1.0, ge=0, description="The weight of the other classes.")
+
+
+class CcsLearning(Subspace, Learning):
+    """A CCS vector, with the class statistics that serve any other target, k and r."""
+
+    data: Path = Field(description="Labelled texts as CSV, TSV or JSON Lines.")
+    target: str = Field(description="The label to steer toward.")
+    text_column: str = Field("text", description="A name, or a number from 1.")
+    label_column: str = Field("label", description="A name, or a number from 1.")
+    header: bool | None = Field(None, description="Whether there is a header row. Default: only if a column is named.")
+    classes: str | None = Field(None, description="The labels to use, with commas between. Default: all.")
+    limit: int | None = Field(None, ge=1, description="Use the first N texts of each class.")
+    layer: int | None = Field(None, description="The block to steer, from 0. Default: the middle one.")
+    layers: str | None = Field(None, description="More blocks to keep statistics for, as in 10-12,20.")
+    method: Formula = Field("ccs", description="CCS, or one of its baselines.")
+    neutral: str | None = Field(None, description="The label that mean_difference subtracts.")
+    keep_first: bool = Field(False, description="Pool the first token too.")
+
+    def learner(self, config: Any) -> Callable[..., Ccs]:
+        texts = read_labelled(self.data, self.text_column, self.label_column, header=self.header)
+        wanted = list(texts) if self.classes is None else [name.strip() for name in self.classes.split(",")]
+        if missing := [name for name in wanted if name not in texts]:
+            raise SteeringError(f"no text in {self.data} has the label {missing[0]!r}; take it out of --classes")
+        texts = {name: texts[name][: self.limit] for name in wanted}
+        recipe = self.model_dump(include={"target", "layer", "k", "r", "method", "neutral"})
+        Recipe(**recipe).check(texts, geometry(config).hidden_size)
+        return partial(learn_ccs, texts=texts, layers=self.layers, keep_first=self.keep_first, **recipe)
+
+
+class VectorMethod(Method):
+    """A vector toward one class of a task's texts, added at one block."""
+
+    class Settings(Options):
+        alpha: float = Field(0.2, description="The strength.")
+        layer: str = Field("middle", pattern=r"^(middle|-?[0-9]{1,9})$", description="One block's number, or middle.")
+        texts: int = Field(300, ge=FEWEST_TEXTS, description="The most texts of each class to learn from.")
+        target: str | None = Field(None, description="Another class than the artifact's target.")
+
+    needs = "classes"
+    sweep = tuple(f"alpha={alpha}" for alpha in (0.05, 0.1, 0.2, 0.4))
+    formula: ClassVar[Formula]
+
+    @property
+    def _layer(self) -> int:
+        given, count = self.settings.layer, geometry(self.config).layers
+        return count // 2 if given == "middle" else layer_index(int(given), count)
+
+    def identity(self) -> Values:
+        if self.given:
+            return self.context.inputs.learned_from | {"block": str(self.artifact.layer)}
+        return {"block": str(self._layer)}
+
+    def toward(self, target: str) -> Method:
+        if self.settings.target:
+            raise SteeringError("this task steers toward each of its classes in turn; leave out the setting target")
+        return type(self)(self.context, self.values | {"target": target})
+
+    def steering(self) -> list[AddedVectors]:
+        if self.given:
+            return [AddedVectors({self.artifact.layer: self.artifact.vector}, self.settings.alpha)]
+        if not self.context.classes:
+            raise SteeringError("this method learns from a task's labelled texts; run it on a task that has them")
+        vector = self.vector(self.context.classes, self.settings.target)
+        return [AddedVectors({self._layer: vector}, self.settings.alpha)]
+
+    def vector(self, classes: Mapping[str, list[str]], target: str) -> Tensor:
+        recipe = Recipe(target, self._layer, self.values.get("k", 1), self.values.get("r", 0.0), self.formula, NEUTRAL)
+        recipe.check(classes, geometry(self.config).hidden_size)
+        parts = {name: thirds(texts, self.settings.texts) for name, texts in classes.items()}
+        # Before `learn`, which only the first process runs: all of them must ask for what is learned.
+        moments = {name: (self.moments(head), self.moments(tail)) for name, (head, tail) in parts.items()}
+
+        def learn() -> dict[str, Tensor]:
+            vector, doubts = solve({name: head + tail for name, (head, tail) in moments.items()}, recipe)
+            warn(doubts)
+            return {"vector": vector}
+
+        return self.context.cache.learned(("vector", parts, vars(recipe)), learn)["vector"]
+
+    def moments(self, texts: list[str]) -> Moments:
+        cache = self.context.cache
+
+        def learn() -> dict[str, Any]:
+            return vars(learn_moments(cache.model, cache.tokenizer, {"texts": texts}, [self._layer])["texts"].moments)
+
+        stored = cache.learned(("moments", texts, self._layer), learn)
+        return Moments(int(stored["count"]), stored["mean"][0], stored["covariance"][0])
+
+
+def thirds(texts: list[str], most: int) -> tuple[list[str], list[str]]:
+    """The first two thirds and the last. They are learned apart, so that a trial can replace the last cheaply."""
+    used = texts[:most]
+    kept = len(used) - len(used) // 3
+    return used[:kept], used[kept:]
+
+
+class CcsMethod(VectorMethod):
+    class Settings(Subspace, VectorMethod.Settings):
+        pass
+
+    uses, fitted = ("artifact",), ("layer", "texts", "target", "k", "r")
+    artifact_class, learning, formula = Ccs, CcsLearning, "ccs"
+
+    @cached_property
+    def artifact(self) -> Ccs | None:
+        if self.given and "texts" in self.refits:
+            raise SteeringError("an artifact is learned already, so the setting texts would go unused; leave it out")
+        refits = self.refits | ({"layer": self._layer} if "layer" in self.refits else {})
+        return self.given.refit(**refits) if self.given and refits else self.given
+
+    def grid(self) -> Grid:
+        width = geometry(self.config).hidden_size
+        return {"k": [k for k in (8, 32, 128) if k <= width], "r": [0.0, 0.5, 1.0, 2.0]}
+
+
+class MeanDifference(VectorMethod):
+    formula = "mean_difference"
+
+
+class Unprojected(VectorMethod):
+    formula = "unprojected"

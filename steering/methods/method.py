@@ -1,0 +1,180 @@
+"""The description of a method: its settings, what it learns from, its artifact, and how it is applied."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..engines.encoding import Batch, Prompt
+from ..engines.engine import Engine, Stream
+from ..engines.port import PortEngine
+from ..engines.values import Steering
+from ..errors import SteeringError
+from ..storage.artifact import Artifact, Doubt
+from ..storage.cache import Cache
+from . import get
+
+if TYPE_CHECKING:
+    from ..ports import Port
+
+Values = dict[str, Any]
+Grid = dict[str, list[float]]
+
+
+class Options(BaseModel):
+    """Typed values that a user gives. Each field's description is its help on the command line."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name, rule = problem["loc"][0], problem["msg"].replace("Input should", "it must")
+            raise SteeringError(f"{name} is {values.get(str(name), 'missing')}; {rule}") from None
+
+
+class Learning(Options):
+    """The options of `steering learn METHOD`."""
+
+    def learner(self, config: Any) -> Callable[..., Artifact]:
+        """Reads and checks the data before a model is loaded. It gives `learn(model, tokenizer, *, sharded)`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a user brings for the methods."""
+
+    artifact: Artifact | None = None
+    pairs: list[dict[str, str]] | None = None
+    heads: tuple[Path, Any] | None = None  # The file, and its JSON.
+    port: "Port | None" = None
+    learned_from: dict[str, str] = field(default_factory=dict)  # What results record of the artifact or the pairs.
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a method works with. The engine runs the model; learning reads the cache's model, which is in PyTorch."""
+
+    engine: Engine
+    cache: Cache
+    inputs: Inputs
+    examples: Callable[[], list[dict[str, Any]]] = list  # A task's validation docs: `prompt`, `spans` and `target`.
+    classes: Mapping[str, list[str]] = field(default_factory=dict)  # A task's labelled texts.
+
+
+class Method:
+    """One way to steer. A subclass overrides `steering`, or `rewrite` or `start` for what no plain value can say."""
+
+    Settings: ClassVar[type[Options]] = Options
+    needs: ClassVar[Literal["spans", "classes"] | None] = "spans"  # Of a task or a prompt.
+    uses: ClassVar[tuple[str, ...]] = ()  # Of the user's inputs.
+    artifact_class: ClassVar[type[Artifact] | None] = None
+    learning: ClassVar[type[Learning] | None] = None
+    fitted: ClassVar[tuple[str, ...]] = ()  # The settings that a given artifact brings with it.
+    variants: ClassVar[dict[str, Values]] = {}  # Ablations and controls, asked for as `method:variant`.
+    sweep: ClassVar[tuple[str, ...]] = ()  # Variants, as `setting=value`, that `bench` runs unless it is given.
+
+    def __init__(self, context: Context, values: Values) -> None:
+        self.context, self.engine, self.config = context, context.engine, context.engine.config
+        self.settings: Any = self.Settings.parse(values)
+        self.given: Any = context.inputs.artifact if "artifact" in self.uses else None
+        # Those of `fitted` that the user has set, in place of the given artifact's own.
+        self.refits = self.settings.model_dump(include=set(self.fitted), exclude_unset=True)
+        kept = set(self.fitted) - set(self.refits) if self.given else set()
+        self.values: Values = self.settings.model_dump(exclude=kept, exclude_none=True)
+        if self.given and self.artifact_class:
+            if not isinstance(self.given, self.artifact_class):
+                kinds = f"{type(self.given).__name__}, and a method needs {self.artifact_class.__name__}"
+                raise SteeringError(f"the artifact is of the kind {kinds}; run that method by itself")
+            self.given.check_fit(self.config)
+
+    @cached_property
+    def artifact(self) -> Any:
+        """The one that it applies, if any."""
+        return self.given
+
+    def steering(self) -> Sequence[Steering]:
+        """What the engine is to apply. It is asked for once."""
+        return []
+
+    @cached_property
+    def applied(self) -> Sequence[Steering]:
+        """The steering, which the engine has accepted."""
+        self.engine.check(steering := self.steering())
+        return steering
+
+    def rewrite(self, prompt: Prompt) -> Prompt:
+        return prompt
+
+    def start(self, prompts: list[Prompt], batch: Batch) -> Stream:
+        return self.engine.start(batch, self.applied)
+
+    def toward(self, target: str) -> "Method":
+        """The method that steers toward this class of the task's texts."""
+        return self
+
+    def grid(self) -> Grid:
+        """The values that tuning tries."""
+        return {}
+
+    def identity(self) -> Values:
+        """All that its answers depend on, apart from the model, the engine and the settings."""
+        return {}
+
+    def doubts(self) -> list[Doubt]:
+        """About settings that nobody tuned."""
+        return []
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A method as the user asked for it: `prism`, `prism:identity` or `prism:gain_k=0.5`."""
+
+    label: str
+    name: str
+    pinned: Values  # These win over every default, and tuning leaves them alone.
+
+    @classmethod
+    def parse(cls, label: str, given: Iterable[tuple[str, object]] = ()) -> Self:
+        """Of the settings `given`, as `name` or `method.name`, those that this method has apply."""
+        name, *variants = label.split(":")
+        method = get(name)
+        pinned = {key.rpartition(".")[2]: value for key, value in given if has_setting(name, key)}
+        for variant in variants:
+            key, assigns, value = variant.partition("=")
+            if assigns:
+                pinned[known(key, method.Settings.model_fields, f"{name} setting")] = value
+            else:
+                pinned |= method.variants[known(variant, method.variants, f"{name} variant")]
+        checked = method.Settings.parse({key: str(value).strip() for key, value in pinned.items()})
+        return cls(label, name, checked.model_dump(exclude_unset=True))
+
+    @property
+    def method(self) -> type[Method]:
+        return get(self.name)
+
+    def build(self, context: Context, usual: Values | None = None) -> Method:
+        """`usual` holds the settings that are known to suit this model and task."""
+        method, inputs = self.method, context.inputs
+        if inputs.port and "port" in method.uses:
+            context = replace(context, engine=PortEngine(inputs.port, context.engine))
+        kept = method.fitted if inputs.artifact and "artifact" in method.uses else ()
+        return method(context, {name: value for name, value in (usual or {}).items() if name not in kept} | self.pinned)
+
+
+def has_setting(method: str, key: str) -> bool:
+    owner, _, setting = key.rpartition(".")
+    return owner in ("", method) and setting in get(method).Settings.model_fields
+
+
+def known(name: str, names: Iterable[str], what: str) -> str:
+    if name not in names:
+        raise SteeringError(f"unknown {what} {name!r}; " + (f"use {', '.join(names)}" if names else "there are none"))
+    return name

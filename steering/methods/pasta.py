@@ -1,0 +1,97 @@
+"""PASTA (Zhang et al., arXiv 2311.02262): in chosen query heads, attention to all but the span is scaled by α."""
+
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ..engines.encoding import Batch, Prompt
+from ..engines.transformers import TransformersStream
+from ..engines.values import AttentionBias
+from ..errors import SteeringError
+from .method import Grid, Method, Options, Values
+
+Heads = dict[int, list[int]]
+
+
+class Pasta(Method):
+    class Settings(Options):
+        alpha: float = Field(0.01, gt=0, description="The factor on attention to all but the span.")
+        head_share: float = Field(0.1, gt=0, le=1, description="The fraction of the heads that is chosen.")
+
+    uses = ("heads",)
+
+    def identity(self) -> Values:
+        return {"heads": {str(layer): heads for layer, heads in self.heads.items()}}
+
+    def grid(self) -> Grid:
+        return {} if self.context.inputs.heads else {"head_share": [0.02, 0.05, 0.1, 0.2]}
+
+    def steering(self) -> list[AttentionBias]:
+        biases = {layer: torch.zeros(self._shape[1]) for layer in self.heads}
+        for layer, heads in self.heads.items():
+            biases[layer][heads] = math.log(self.settings.alpha)
+        return [AttentionBias(biases, inverted=True)]
+
+    @cached_property
+    def _shape(self) -> tuple[int, int]:
+        config = self.config.get_text_config()
+        return config.num_hidden_layers, config.num_attention_heads
+
+    @cached_property
+    def heads(self) -> Heads:
+        if self.context.inputs.heads:
+            return _checked_heads(*self.context.inputs.heads, *self._shape)
+        if not (docs := self.context.examples()):
+            raise SteeringError("pasta has no validation data here; give it heads, which `steering bench` writes")
+
+        def learn() -> dict[str, Tensor]:
+            each = [self._gains(doc) for doc in tqdm(docs, "choosing PASTA's heads", unit="prompt")]
+            return {"gains": torch.stack(each).sum(0)}
+
+        gains = self.context.cache.learned(("pasta", docs), learn)["gains"]
+        count = max(1, round(self.settings.head_share * gains.numel()))
+        heads: Heads = {}
+        for place in sorted(gains.flatten().topk(count).indices.tolist()):
+            heads.setdefault(place // self._shape[1], []).append(place % self._shape[1])
+        return heads
+
+    def _gains(self, doc: dict[str, Any]) -> Tensor:
+        """How fast the target's likelihood grows as each head `[L, H]` turns to the span.
+
+        One backward pass ranks every head, where trying them in turn would take L × H evaluations. It covers only
+        the positions that write the target, so that a long prompt needs no memory for gradients.
+        """
+        target = torch.tensor([self.engine.encoder.tokens(doc["target"], special=False)])
+        batch = self.engine.encoder.encode([Prompt.of(doc)], target.shape[1])
+        with torch.no_grad():
+            stream = TransformersStream(self.context.cache.model, Batch(*(part[:, :-1] for part in batch)))
+        with torch.enable_grad():
+            biases = torch.zeros(self._shape, requires_grad=True)
+            stream.add_bias(~batch.highlighted, dict(enumerate(biases)))
+            logits = stream.feed(torch.cat([batch.ids[:, -1:], target[:, :-1]], 1))
+            return torch.autograd.grad(nn.functional.cross_entropy(logits[0].cpu(), target[0]), biases)[0]
+
+
+def _checked_heads(path: Path, listed: Any, layers: int, heads: int) -> Heads:
+    """PASTA's `{"layer": [heads]}`."""
+
+    def index(value: Any, count: int, what: str) -> int:
+        if (name := str(value).strip().removesuffix(".0")) not in map(str, range(count)):
+            raise SteeringError(f"{path}: the model has no {what} {value!r}; use 0 to {count - 1}")
+        return int(name)
+
+    if not isinstance(listed, dict) or not all(isinstance(each, list) for each in listed.values()):
+        raise SteeringError(f'{path} is no head list; write it as {{"3": [0, 7], "12": [4]}}, from layer to heads')
+    chosen: dict[int, set[int]] = {}
+    for layer, numbers in listed.items():
+        for number in numbers:
+            chosen.setdefault(index(layer, layers, "layer"), set()).add(index(number, heads, "query head"))
+    if not chosen:
+        raise SteeringError(f"{path} names no head, so nothing would be steered; list at least one")
+    return {layer: sorted(chosen[layer]) for layer in sorted(chosen)}

@@ -1,0 +1,1 @@
+"""What is learned, on disk: artifacts in our format, and the cache."""

@@ -1,0 +1,97 @@
+"""What a model has learned before, by a digest of all that it depends on, so that it never serves other inputs."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from ..errors import SteeringError
+from ..io.files import replacing
+from ..models.sharding import Processes
+
+Tensors = dict[str, Tensor]
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+
+
+@cache
+def code_digest(package: Path) -> str:
+    """A package as it is on disk: an editable install changes without a new version number."""
+    return digest(sorted(map(file_digest, package.rglob("*.py"))))
+
+
+@dataclass(eq=False)
+class Cache:
+    model: Any
+    tokenizer: Any
+    processes: Processes = field(default_factory=Processes)
+    _learned: dict[str, Tensors] = field(default_factory=dict)
+
+    @cached_property
+    def model_digest(self) -> str:
+        """By content, as a folder or a Hub branch keeps its name when its weights change."""
+        model, tokenizer, weights = self.model, self.tokenizer, []
+        for name, tensor in model.state_dict().items():
+            if tensor.is_meta:
+                raise SteeringError("part of the model is offloaded; use devices that hold it, or a smaller --dtype")
+            raw = tensor.flatten().view(torch.int16 if tensor.element_size() > 1 else torch.uint8)
+            sums = [int(block.sum()) for block in raw.split(1 << 20)]
+            weights.append((name, str(tensor.dtype), sums, raw[:: len(raw) // 61 + 1].tolist()))
+        config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
+        vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        return digest(weights, repr(config), vocabulary, tokenizer.eos_token_id, model.generation_config.eos_token_id)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that every result depends on."""
+        code = code_digest(Path(__file__).parents[1])
+        return digest(self.model_digest, self.model.device.type, torch.__version__, code)
+
+    def learned(self, key: object, learn: Callable[[], dict[str, Any]]) -> Tensors:
+        """Tensors or numbers by name. The first process learns or reads them, and all get the same."""
+        name = digest(self.fingerprint, key)
+        if name not in self._learned:
+            home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+            path = Path(os.environ.get("STEERING_CACHE") or Path(home, "steering"), f"{name}.safetensors")
+            self._learned[name] = self.processes.merged(_cached(path, learn) if self.processes.is_first else {})
+        return self._learned[name]
+
+
+def _cached(path: Path, learn: Callable[[], dict[str, Any]]) -> Tensors:
+    with locked(path):
+        with suppress(OSError, SafetensorError):  # A damaged file is learned again.
+            return load(path.read_bytes())
+        tensors = {name: torch.as_tensor(value).cpu().contiguous().clone() for name, value in learn().items()}
+        with replacing(path) as scratch:
+            scratch.write_bytes(save(tensors))
+        return tensors
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits for other processes. The system frees the lock of one that is killed."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(path.with_name(f".{path.name}.lock")).acquire()
+    except OSError as error:
+        raise SteeringError(f"cannot write in {path.parent}: {error.strerror or error}") from None
+    with held:
+        yield
