@@ -76,6 +76,7 @@ class Method:
     needs: ClassVar[Literal["spans", "classes"] | None] = "spans"  # Of a task or a prompt.
     uses: ClassVar[tuple[str, ...]] = ()  # Of the user's inputs.
     artifact_class: ClassVar[type[Artifact] | None] = None
+    inspector: ClassVar[str] = "steering.artifacts.audit.file:ArtifactFile"  # What audits its artifact.
     learning: ClassVar[type[Learning] | None] = None
     fitted: ClassVar[tuple[str, ...]] = ()  # The settings that a given artifact brings with it.
     variants: ClassVar[dict[str, Values]] = {}  # Ablations and controls, asked for as `method:variant`.

@@ -142,6 +142,7 @@ def gating_doubts(
 
 
 class ProjectionMethod(Method):
+    inspector = "steering.artifacts.audit.projections:ProjectionFile"
     fitted = ("gamma", "delta_min")
 
     def contrasts(self, profile: Profile = "released") -> list[Contrast]:

@@ -127,6 +127,7 @@ class CcsMethod(VectorMethod):
 
     uses, fitted = ("artifact",), ("layer", "texts", "target", "k", "r")
     artifact_class, learning, formula = Ccs, CcsLearning, "ccs"
+    inspector = "steering.artifacts.audit.ccs:CcsFile"
 
     @cached_property
     def artifact(self) -> Ccs | None:
