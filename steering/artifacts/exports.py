@@ -1,7 +1,9 @@
 """Artifacts in other programs' formats. Each export returns what its user should be told."""
 
 import io
+from collections.abc import Callable
 from contextlib import ExitStack
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,17 @@ _GGUF_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gpt_neox": 
 _BLOCKS = {"gpt2": "h", "gemma3": "language_model.layers"}
 
 
-def export_gguf(ccs: Ccs, path: Path, alpha: float) -> list[str]:
+def export(artifact: object, format: str, path: Path, **options: object) -> list[str]:
+    writers = _WRITERS.get(type(artifact), {})
+    if format not in writers:
+        fix = f"use --format {' or '.join(writers)}" if writers else "its method has no exports"
+        raise SteeringError(f"the {format} format cannot hold this artifact ({artifact}); {fix}")
+    if unknown := [name for name in options if name not in signature(writers[format]).parameters]:
+        raise SteeringError(f"--{unknown[0].replace('_', '-')} is not for this artifact ({artifact}); leave it out")
+    return writers[format](artifact, path, **options)
+
+
+def export_gguf(ccs: Ccs, path: Path, alpha: float = 0.2) -> list[str]:
     """llama.cpp adds `direction.N` to the output of block N, counted from zero."""
     if ccs.layer == 0:
         raise SteeringError(
@@ -44,7 +56,7 @@ def export_gguf(ccs: Ccs, path: Path, alpha: float) -> list[str]:
     return [f"Wrote {path}, for llama.cpp's --control-vector.", _scaling(ccs, alpha)]
 
 
-def export_lm_eval(ccs: Ccs, path: Path, alpha: float) -> list[str]:
+def export_lm_eval(ccs: Ccs, path: Path, alpha: float = 0.2) -> list[str]:
     if path.suffix not in (".pt", ".pth"):
         raise SteeringError(f"lm-eval goes by the file's name, and would refuse {path.name}; end it in .pt")
     _fixed_vector(ccs, alpha)  # lm-eval multiplies the two, and the product must be finite.
@@ -77,7 +89,7 @@ def _scaling(ccs: Ccs, alpha: float) -> str:
     )
 
 
-def export_prism(prism: Prism, path: Path, keys_only: bool) -> list[str]:
+def export_prism(prism: Prism, path: Path, keys_only: bool = False) -> list[str]:
     both = prism.value is not None and not keys_only
     entries: dict[str, Any] = {"layers": list(prism.layers), "min_diff": float(prism.delta_min or 0)}
     for name, channel in prism.channels.items() if both else [("key", prism.key)]:
@@ -108,3 +120,10 @@ def _save(files: dict[Path, dict[str, Any]]) -> None:
         for path, entries in files.items():
             torch.save(entries, content := io.BytesIO())  # torch would report a full disk as a RuntimeError.
             stack.enter_context(replacing(path)).write_bytes(content.getbuffer())
+
+
+_WRITERS: dict[type, dict[str, Callable[..., list[str]]]] = {
+    Ccs: {"gguf": export_gguf, "lm-eval": export_lm_eval},
+    Prism: {"authors": export_prism},
+    Seka: {"authors": export_seka},
+}

@@ -26,26 +26,13 @@ def export(
     keys_only: Annotated[bool, typer.Option("--keys-only", help="Prism-Δ: leave out the values.")] = False,
 ) -> None:
     """Write an artifact for llama.cpp, lm-eval or the authors' code."""
-    from .. import Ccs, Prism, load
-    from ..artifacts import exports
+    from ..artifacts.exports import export
+    from ..artifacts.loading import load
     from ..reports.terminal import printable
 
     refuse_to_overwrite([file], [out])
-    artifact = load(file)
-    if isinstance(artifact, Ccs) == (format == Format.AUTHORS):
-        formats = "gguf or lm-eval" if isinstance(artifact, Ccs) else "authors"
-        raise SteeringError(f"the {format} format cannot hold this artifact ({artifact}); use --format {formats}")
-    for option, given, kind in (("--alpha", alpha is not None, Ccs), ("--keys-only", keys_only, Prism)):
-        if given and not isinstance(artifact, kind):
-            raise SteeringError(f"{option} is not for this artifact ({artifact}); leave it out")
-    if isinstance(artifact, Ccs):
-        write = exports.export_gguf if format == Format.GGUF else exports.export_lm_eval
-        lines = write(artifact, out, 0.2 if alpha is None else alpha)
-    elif isinstance(artifact, Prism):
-        lines = exports.export_prism(artifact, out, keys_only)
-    else:
-        lines = exports.export_seka(artifact, out)
-    print(printable("\n".join(lines)))
+    options = ({} if alpha is None else {"alpha": alpha}) | ({"keys_only": True} if keys_only else {})
+    print(printable("\n".join(export(load(file), format, out, **options))))
 
 
 def refuse_to_overwrite(inputs: list[Path], outputs: list[Path]) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..errors import SteeringError
-from ..io.files import write_json, write_text
+from ..io.files import write_text
 from .export import refuse_to_overwrite
 from .verdicts import HtmlPath, JsonPath
 
@@ -28,29 +28,29 @@ def inspect(
     """
     from rich.console import Console
 
-    from ..artifacts.audit import audit
-    from ..artifacts.audit_subject import Subject
-    from ..artifacts.comparison import compare
+    from ..artifacts.audit.file import open_file
+    from ..artifacts.compare.files import compare
+    from ..artifacts.inspection import Inspection
     from ..models.loading import load_config
     from ..models.sites import geometry
-    from ..reports.inspect import Inspection
+    from ..reports.inspection.text import inspection_text
 
     paths = [file, other] if other else [file]
     refuse_to_overwrite(paths, [path for path in (html, json) if path])
-    subjects, place = [Subject.read(path) for path in paths], None
+    files, place = [open_file(path) for path in paths], None
     if head is not None:
         numbers = re.fullmatch(r"\s*(-?\d{1,9})\s*,\s*(\d{1,9})\s*", head)
         place = (int(numbers[1]), int(numbers[2])) if numbers else None
-        if other or not html or not any(place in heads for heads in subjects[0].channels.values()):
+        if other or not html or not any(place in heads for heads in getattr(files[0], "channels", {}).values()):
             raise SteeringError(f"cannot draw the head {head!r}; give one file, --html, and its LAYER,HEAD, as in 20,1")
     config = None if model is None else load_config(model)
-    comparison = compare(subjects[0], subjects[1], geometry(config).layers if config else None) if other else None
-    inspection = Inspection([audit(subject, config) for subject in subjects], comparison)
-    Console(soft_wrap=True).print(inspection.text())
+    comparison = compare(files[0], files[1], geometry(config).layers if config else None) if other else None
+    inspection = Inspection(files=[each.audit(config) for each in files], comparison=comparison)
+    Console(soft_wrap=True).print(inspection_text(inspection))
     if json:
-        write_json(json, inspection.document())
+        inspection.save(json)
     if html:
-        from ..reports.inspect_page import inspection_page
+        from ..reports.inspection.page import inspection_page
 
-        write_text(html, inspection_page(inspection, place))
+        write_text(html, inspection_page(inspection, files[0], place))
     raise typer.Exit(0 if inspection.passed else 1)

@@ -1,4 +1,4 @@
-"""The precisions that a port may declare."""
+"""The precisions that a port may declare, and that a file may be saved in."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,3 +17,17 @@ def rounded(values: ArrayLike, precision: str) -> np.ndarray:
     bits += 0x7FFF + (bits >> 16 & 1)
     bits &= 0xFFFF0000
     return bits.view(np.float32)
+
+
+@np.errstate(over="ignore")
+def is_finite(values: ArrayLike) -> bool:
+    """In float32, so that no product of such values overflows in float64."""
+    return bool(np.isfinite(rounded(values, "float32")).all())
+
+
+@np.errstate(over="ignore")
+def precision_of(values: np.ndarray) -> str:
+    """Values that were once saved in half precision show it. Whole numbers are exact in any, and so show nothing."""
+    finite = values[np.isfinite(values)]
+    halves = (half for half in ("bfloat16", "float16") if np.array_equal(rounded(finite, half), finite))
+    return next(halves, "float32") if (finite.round() != finite).any() else "float32"

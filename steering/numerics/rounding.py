@@ -5,6 +5,11 @@ from numpy.linalg import norm
 
 from .precision import EPS32, EPSILON, UNDERFLOW
 
+# Activations are good to 16ε, and a difference of them, which may be a thousandth of their size, to this fraction.
+DIFFERENCE_NOISE = 16 * EPS32 / 1e-3
+# The relative error of a sum of up to 2²⁰ terms, whose rounding errors add like a random walk.
+LONG_SUM_NOISE = 2**10 * EPS32
+
 
 def sum_noise(left: np.ndarray, right: np.ndarray) -> float:
     """A bound on the Frobenius error of `leftᵀ right / n` in float32, in any order of summation.

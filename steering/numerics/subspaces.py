@@ -14,9 +14,14 @@ def rank_of(projector: np.ndarray) -> int:
     return int((np.linalg.eigvalsh(projector + projector.T) > 1).sum())
 
 
-def principal_angles(smaller: np.ndarray, larger: np.ndarray, rank: int) -> np.ndarray:
-    """In degrees, rising, between two projectors, of which the smaller has that rank. Sines keep small angles exact."""
-    sines = np.linalg.svdvals(smaller - larger @ smaller)[:rank]
+def unit(vector: np.ndarray) -> np.ndarray:
+    return vector / (np.linalg.norm(vector) or 1)
+
+
+def principal_angles(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Between two projectors, in degrees and rising. From their sines, which keep small angles exact."""
+    smaller, larger = sorted((first, second), key=lambda projector: round(projector.trace()))
+    sines = np.linalg.svdvals(smaller - larger @ smaller)[: round(smaller.trace())]
     return np.degrees(np.arcsin(sines.clip(max=1)))[::-1]
 
 

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from steering.artifacts.audit import audit
-from steering.artifacts.audit_ccs import Statistics
-from steering.artifacts.audit_subject import Subject
+from steering.artifacts.audit.file import open_file
 from steering.reference import ccs_solve, scatters
-from steering.reports.inspect_heads import head_pictures
+from steering.reports.inspection.heads import head_pictures
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -62,7 +60,8 @@ def test_class_names_stay_text(fresh, page, inspect):
 
 def test_the_pictures_show_the_files_numbers(fresh, saved):
     prism = fresh("prism")
-    pictures = head_pictures(audit(Subject.read(saved(prism))), (2, 1))
+    file = open_file(saved(prism))
+    pictures = head_pictures(file, file.audit(), (2, 1))
     dots, lines, weights, ranks, projector, directions = (picture.figure.axes for picture in pictures)
     keys, values = prism.key.discriminability, prism.value.discriminability
     np.testing.assert_allclose(dots[0].collections[0].get_offsets(), torch.stack([keys, values]).flatten(1).T)
@@ -75,11 +74,11 @@ def test_the_pictures_show_the_files_numbers(fresh, saved):
     assert directions[1].lines[1].get_ydata()[1] == pytest.approx(abs((delta[1] * delta[2]).sum(1)).mean(), abs=1e-6)
 
 
-def test_the_energy_kept_is_that_of_the_reference_projector(fresh):
+def test_the_energy_kept_is_that_of_the_reference_projector(fresh, saved):
     ccs = fresh("ccs")
     _, projector = ccs_solve(ccs.moments, target=2, k=8, r=3)
     expected = [(projector @ scatter).trace() / scatter.trace() for scatter in scatters(ccs.moments)]
-    torch.testing.assert_close(Statistics(ccs).energy_kept(3), torch.stack(expected))
+    np.testing.assert_allclose(open_file(saved(ccs)).energy_kept(3), expected)
 
 
 def test_the_report_keeps_every_field_of_version_1(inspect):

@@ -1,6 +1,6 @@
 """What the pictures of an inspection share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+Places = Mapping[str, Iterable[tuple[int, int]]]
 # A value for each layer and head. None is left blank.
 Grid = Mapping[tuple[int, int], float | None]
+
+THRESHOLD: dict[str, Any] = {"color": "grey", "linestyle": "--", "linewidth": 1}
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,9 @@ def panels(rows: int = 1, columns: int = 1, size: tuple[float, float] = (7, 3.4)
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
 
-def whole_numbers(axis: Any) -> None:
-    axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+def whole_numbers(*axes: Any) -> None:
+    for axis in axes:
+        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
 def as_array(grid: Grid) -> tuple[list[int], np.ndarray]:
@@ -40,7 +44,7 @@ def as_array(grid: Grid) -> tuple[list[int], np.ndarray]:
     return layers, np.array([[grid[layer, head] for head in heads] for layer in layers], dtype=float)
 
 
-def heat_maps(grids: Mapping[str, Grid], label: str, marked: Mapping[str, Grid], top: float | None = None) -> Figure:
+def heat_maps(grids: Mapping[str, Grid], label: str, marked: Places, top: float | None = None) -> Figure:
     """One map for each channel, with layers across. The places of `marked` get a cross; `top` ends a shared scale."""
     heads = 1 + max(head for grid in grids.values() for _, head in grid)
     figure, axes = panels(len(grids), size=(9, len(grids) * (1.2 + min(0.14 * heads, 2.5))))
@@ -57,8 +61,7 @@ def heat_maps(grids: Mapping[str, Grid], label: str, marked: Mapping[str, Grid],
         for layer, head in marked[name]:
             axis.plot(layers.index(layer), head, "X", color="red", markeredgecolor="white", markersize=9)
         axis.set(title=name.capitalize(), xlabel="layer", ylabel="KV head")
-        whole_numbers(axis.xaxis)
-        whole_numbers(axis.yaxis)
+        whole_numbers(axis.xaxis, axis.yaxis)
         names = dict(enumerate(map(str, layers)))
         axis.xaxis.set_major_formatter(FuncFormatter(lambda place, _, names=names: names.get(place, "")))
     return figure

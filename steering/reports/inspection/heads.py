@@ -5,34 +5,31 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..artifacts.audit import Audit
-from ..artifacts.audit_heads import Heads
-from ..artifacts.audit_subject import Subject
-from ..artifacts.comparison_heads import head_name
-from ..methods.prism.artifact import Prism
-from .inspect_drawing import Picture, as_array, heat_maps, panels, whole_numbers
+from ...artifacts.audit.heads import Heads
+from ...artifacts.audit.projections import ProjectionFile
+from ...artifacts.inspection import Audit, head_name
+from .drawing import THRESHOLD, Picture, as_array, heat_maps, panels, whole_numbers
 
 # By channel: the layers, and D as [L, H].
 Shifts = dict[str, tuple[list[int], np.ndarray]]
 
 
-def head_pictures(audit: Audit, place: tuple[int, int] | None) -> Iterator[Picture]:
-    subject = audit.subject
-    shifts, delta_min = _shifts(subject), subject.settings.get("delta_min")
+def head_pictures(file: ProjectionFile, audit: Audit, place: tuple[int, int] | None) -> Iterator[Picture]:
+    shifts, delta_min = _shifts(file), file.settings.get("delta_min")
     yield _key_against_value(shifts, delta_min)
     yield _shift_by_layer(shifts, delta_min)
-    if isinstance(subject.artifact, Prism):
-        yield _map(subject, "weight", "The factor w in x + g·w·Px.")
+    if audit.kind == "prism":
+        yield _map(file, "weight", "The factor w in x + g·w·Px.")
     else:
         yield Picture("Weights", "SEKA has no weights: a head is on or off.")
-    yield _map(subject, "rank", "How many directions of each head are amplified.")
-    yield _projectors(subject.channels, place or _telling_head(audit))
-    yield _directions(subject)
+    yield _map(file, "rank", "How many directions of each head are amplified.")
+    yield _projectors(file.channels, place or _telling_head(file.channels, audit))
+    yield _directions(file)
 
 
-def _shifts(subject: Subject) -> Shifts:
+def _shifts(file: ProjectionFile) -> Shifts:
     # Both of SEKA's projectors are on keys.
-    channels = subject.channels if subject.kind == "prism" else {"key": next(iter(subject.channels.values()))}
+    channels = file.channels if "key" in file.channels else {"key": next(iter(file.channels.values()))}
     grids = {name: as_array({place: head.score for place, head in heads.items()}) for name, heads in channels.items()}
     return {name: (layers, scores) for name, (layers, scores) in grids.items() if not np.isnan(scores).all()}
 
@@ -46,7 +43,7 @@ def _key_against_value(shifts: Shifts, delta_min: float | None) -> Picture:
     dots = axis.scatter(keys, values, c=np.repeat(layers, keys.shape[1]), s=22)
     whole_numbers(figure.colorbar(dots, label="layer").ax.yaxis)
     for line in (axis.axhline, axis.axvline):
-        line(delta_min or 0, color="grey", linestyle="--", linewidth=1)
+        line(delta_min or 0, **THRESHOLD)
     axis.set(xlabel="Key shift D", ylabel="Value shift D")
     caption = f"Each dot is one head. Dashed lines are the threshold δ_min = {delta_min:g}."
     known = np.stack([keys, values])[:, np.isfinite(keys + values)]
@@ -65,7 +62,7 @@ def _shift_by_layer(shifts: Shifts, delta_min: float | None) -> Picture:
         axis.plot(layers, known.mean(1), marker="o", markersize=3, label=name.capitalize())
         axis.fill_between(layers, known.min(1), known.max(1), alpha=0.15)
     if delta_min is not None:
-        axis.axhline(delta_min, color="grey", linestyle="--", linewidth=1, label="δ_min")
+        axis.axhline(delta_min, label="δ_min", **THRESHOLD)
     _by_layer(axis, "shift D")
     return Picture(title, "The mean over each layer's heads. The band runs from its least to its largest.", figure)
 
@@ -76,18 +73,17 @@ def _by_layer(axis: Axes, label: str) -> None:
     axis.legend()
 
 
-def _map(subject: Subject, quantity: str, caption: str) -> Picture:
-    channels = subject.channels.items()
+def _map(file: ProjectionFile, quantity: str, caption: str) -> Picture:
+    channels = file.channels.items()
     grids = {name: {place: getattr(h, quantity) or None for place, h in heads.items()} for name, heads in channels}
-    broken = {name: {place: None for place, head in heads.items() if not head.finite} for name, heads in channels}
+    broken = {name: [place for place, head in heads.items() if not head.finite] for name, heads in channels}
     caption += " Grey heads are gated." + " A cross marks NaN or infinity." * any(broken.values())
     return Picture(f"{quantity.capitalize()}s", caption, heat_maps(grids, quantity, broken))
 
 
-def _telling_head(audit: Audit) -> tuple[int, int]:
+def _telling_head(channels: dict[str, Heads], audit: Audit) -> tuple[int, int]:
     """One that failed, or else one that steers in every channel, with the largest shift."""
     faulty = {place for finding in audit.findings if finding.status == "failed" for place in finding.places}
-    channels = audit.subject.channels
 
     def interest(place: tuple[int, int]) -> tuple[bool, int, float]:
         steering = {name: heads[place] for name, heads in channels.items() if not heads[place].gated}
@@ -104,12 +100,11 @@ def _projectors(channels: dict[str, Heads], place: tuple[int, int]) -> Picture:
         return Picture(title, "The head is gated or not finite; choose another with --head.")
     figure, axes = panels(columns=len(heads), size=(4.5 * len(heads), 3.8))
     for axis, (name, head) in zip(axes, heads.items(), strict=True):
-        matrix = head.stored.numpy()
+        matrix = head.stored
         limit = np.abs(matrix - np.diag(matrix.diagonal())).max() or 1
         figure.colorbar(axis.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit), extend="max")
         axis.set_title(f"{name.capitalize()}, rank {head.rank} of {len(matrix)}")
-        whole_numbers(axis.xaxis)
-        whole_numbers(axis.yaxis)
+        whole_numbers(axis.xaxis, axis.yaxis)
     caption = "The colours span the entries off the diagonal. --head chooses another head."
     if heads.keys() == {"positive", "negative"}:
         overlap = (heads["positive"].projector * heads["negative"].projector).sum()
@@ -117,8 +112,8 @@ def _projectors(channels: dict[str, Heads], place: tuple[int, int]) -> Picture:
     return Picture(title, caption, figure)
 
 
-def _directions(subject: Subject) -> Picture:
-    title, prism = "Directions across heads and layers", subject.artifact
+def _directions(file: ProjectionFile) -> Picture:
+    title, prism = "Directions across heads and layers", file.artifact
     spectra = {name: each.spectrum for name, each in getattr(prism, "channels", {}).items() if each.spectrum}
     if not spectra:
         return Picture(title, "The file does not hold the directions of both Ω⁺ and Ω_Δ; a Prism-Δ file of ours does.")
@@ -130,7 +125,7 @@ def _directions(subject: Subject) -> Picture:
     figure, axes = panels(len(spectra), len(views), size=(4.5 * len(views), 2.8 * len(spectra)))
     overlaps = []
     for row, (name, spectrum) in enumerate(spectra.items()):
-        _, usable = as_array({place: head.finite for place, head in subject.channels[name].items()})
+        _, usable = as_array({place: head.finite for place, head in file.channels[name].items()})
         # A head without signal has no direction.
         usable = (usable > 0) & (spectrum.sigma[..., 0].numpy()[order] > 0)
         positive, delta = (

@@ -1,0 +1,1 @@
+"""An inspection as terminal text, and as a page with pictures."""
