@@ -64,7 +64,7 @@ class Triplet(Case):
     rows: int = 1
     spectrum: str = "falling"
     gamma: float = 0.9
-    # If not zero, γ is moved to this far from the nearest share at which the rank changes.
+    # If not zero, γ is moved to this far from the nearest fraction at which the rank changes.
     edge: float = 0.0
     # δ_min as a multiple of D; None for the published 0.08.
     gate: float | None = 0.0
@@ -97,8 +97,8 @@ class Triplet(Case):
             negative = rounded(positive * (1 + EPS32 * random.choice([-1, 0, 1], positive.shape)), port.precision)
         shift, gamma = positive.astype(np.float64) - negative, self.gamma
         if self.edge and (energy := np.linalg.svdvals(neutral.T @ shift).cumsum())[-1]:
-            shares = energy / energy[-1]
-            gamma = min(float(shares[np.abs(shares - gamma).argmin()]) + self.edge, 1.0)
+            fractions = energy / energy[-1]
+            gamma = min(float(fractions[np.abs(fractions - gamma).argmin()]) + self.edge, 1.0)
         score = discriminability(shift, port.profile)
         # A δ_min far above D would leave a weight that half precision cannot hold.
         delta_min = 0.08 if self.gate is None else float(f"{min(self.gate * score, score + 4):.4g}")

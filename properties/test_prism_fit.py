@@ -89,7 +89,7 @@ def test_projector(port: Port, case: Triplet) -> Iterator[Comparison]:
 
 @check("P5.least_rank", "prism_fit", pinned=CLEAR_FITS, strategy=triplets())
 def test_least_rank(port: Port, case: Triplet) -> Iterator[Comparison]:
-    """k is the least rank whose singular values hold the share γ of their sum."""
+    """k is the least rank whose singular values hold the fraction γ of their sum."""
     if (fit := PrismFit.of(port, case.arguments(port))) and len(ranks := fit.oracle.spectrum.ranks) < case.dim:
         yield within("the rank of P", rank_of(fit.projector), ranks[0], ranks[-1])
 

@@ -103,6 +103,10 @@ _FAULTS = variants(
         "the projector rounded to bfloat16 in a more precise port; keep the declared precision.",
         project=lambda x, projector: RIGHT.project(x, rounded(projector, "bfloat16")),
     ),
+    TenBitProducts=change(
+        "products with ten-bit mantissas, as under TF32; turn TF32 off for the edit, or declare float16.",
+        project=lambda *operands: RIGHT.project(*(rounded(each, "float16").astype(np.float64) for each in operands)),
+    ),
     UnmarkedTokensRounded=change(
         "unmarked tokens pass through a lower precision; write the marked ones only.",
         unmarked=lambda x: rounded(x, "bfloat16"),
@@ -170,10 +174,3 @@ class OverwrittenWhileRead(PrismEdit):
         for channel in range(x.shape[-1]):
             x[mask, :, channel] += gain * weight * (x[mask] * projector[:, channel]).sum(-1)
         return x
-
-
-class TenBitProducts(PrismEdit):
-    """products with ten-bit mantissas, as under TF32; turn TF32 off for the edit, or declare float16."""
-
-    def project(self, x: ndarray, projector: ndarray) -> ndarray:
-        return super().project(*(rounded(each, "float16").astype(np.float64) for each in (x, projector)))

@@ -89,6 +89,15 @@ _FAULTS = variants(
         "H⁺ in place of H on the left of the product; multiply by the neutral rows.",
         omega=lambda neutral, positive, negative: RIGHT.omega(positive, positive, negative),
     ),
+    OmegaInBfloat16=change(
+        "Ω_Δ rounded to bfloat16; accumulate and decompose in float32 or better.",
+        omega=lambda *rows: rounded(RIGHT.omega(*rows), "bfloat16").astype(np.float64),
+    ),
+    OmegaInFloat16=change(
+        "Ω_Δ rounded to float16; accumulate and decompose in float32 or better.",
+        precision="float16",
+        omega=lambda *rows: rounded(RIGHT.omega(*rows), "float16").clip(-65504, 65504).astype(np.float64),
+    ),
     RowsCapped=change(
         "only the first 512 rows used; sum over every row.",
         rows=lambda rows: rows[:512],
@@ -198,22 +207,6 @@ _FAULTS = variants(
     ),
 )
 globals().update(_FAULTS)
-
-
-class OmegaInBfloat16(PrismFit):
-    """Ω_Δ rounded to bfloat16; accumulate and decompose in float32 or better."""
-
-    def omega(self, neutral: ndarray, positive: ndarray, negative: ndarray) -> ndarray:
-        return rounded(super().omega(neutral, positive, negative), "bfloat16").astype(np.float64)
-
-
-class OmegaInFloat16(PrismFit):
-    """Ω_Δ rounded to float16; accumulate and decompose in float32 or better."""
-
-    precision = "float16"
-
-    def omega(self, neutral: ndarray, positive: ndarray, negative: ndarray) -> ndarray:
-        return rounded(super().omega(neutral, positive, negative), "float16").clip(-65504, 65504).astype(np.float64)
 
 
 class GateOnWeight(PrismFit):

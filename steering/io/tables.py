@@ -49,7 +49,7 @@ def read_table(path: Path, columns: Sequence[str], *, header: bool | None = None
             raise SteeringError(f"{place}: {len(cells)} columns, not {width}; quote any text that holds the separator")
         for column, index in places.items():
             if index >= len(cells):
-                raise SteeringError(f"{place}: no column {column} among its {len(cells)}; mend or remove the row")
+                raise SteeringError(f"{place}: no column {column} among its {len(cells)}; fix or remove the row")
         if [_name(cell) for cell in cells] != titles:  # Files that were joined repeat their header.
             records.append(Record(place, {column: cells[index].strip() for column, index in places.items()}))
     if not records:
