@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from steering.cli.options import Device, Dtype, Model
 from steering.errors import SteeringError
+from steering.methods import registry
 
 
 def bench(
@@ -20,9 +21,8 @@ def bench(
     methods: Annotated[
         str,
         Option(
-            help="all, or some of vanilla, marked, pasta, spa, seka, prism, prism_v. Ablations and controls: "
-            "prism:independent, prism:uniform, prism:identity, prism:zero_gain, prism_v:values_only, prism:gain_k=1. "
-            "For goemotions: vanilla, ccs, mean_difference, unprojected, each over a range of alpha unless it is set."
+            help=f"all for the tasks' usual ones, or some of {', '.join(registry())}. "
+            "An ablation, a control or a setting follows a colon, as in METHOD:zero_gain or METHOD:SETTING=1."
         ),
     ],
     out: Annotated[Path, Option(help="The folder for the results. The same command resumes from it.")],
@@ -32,14 +32,14 @@ def bench(
     limit: Annotated[int | None, Option(min=1, help="Use the first N test cases of each task.")] = None,
     protocol: Annotated[str, Option(help="default, or released for the authors' scoring.")] = "default",
     settings: Annotated[
-        list[str] | None, Option("--set", help="A setting, such as gain_k=0.4 or prism.gamma=0.9. May be repeated.")
+        list[str] | None, Option("--set", help="A setting, as NAME=1 or METHOD.NAME=1. May be repeated.")
     ] = None,
     tune: Annotated[bool, Option("--tune", help="Choose the settings that are not given on validation cases.")] = False,
-    validation_limit: Annotated[int, Option(min=1, help="Validation cases for tuning and for PASTA's heads.")] = 100,
-    artifact: Annotated[Path | None, Option(help="Learned projections, in place of learning them.")] = None,
+    validation_limit: Annotated[int, Option(min=1, help="Validation cases for tuning and for choosing heads.")] = 100,
+    artifact: Annotated[Path | None, Option(help="An artifact, in place of learning one.")] = None,
     pairs: Annotated[Path | None, Option(help="Contrastive pairs to learn from, in place of the built-in.")] = None,
-    heads: Annotated[Path | None, Option(help='PASTA\'s heads, as JSON: {"layer": [heads]}.')] = None,
-    port: Annotated[str | None, Option(help="A whole-model port that runs prism and prism_v.")] = None,
+    heads: Annotated[Path | None, Option(help='Chosen heads, as JSON: {"layer": [heads]}.')] = None,
+    port: Annotated[str | None, Option(help="A whole-model port to run the methods that it can.")] = None,
     positions: Annotated[str | None, Option(help="Where the gold passage goes, such as 0,9,19.")] = None,
     highlight: Annotated[str, Option(help="The passages to highlight: middle, or gold as an upper bound.")] = "middle",
     main_metric_only: Annotated[
@@ -50,33 +50,34 @@ def bench(
     device: Device = None,
 ) -> None:
     """Benchmark steering methods on a model, and write a report."""
+    from steering.cli.inputs import read_inputs
+    from steering.engines.transformers import TransformersEngine
+    from steering.methods.method import Context
     from steering.models.loading import load_model
     from steering.models.sharding import launched
+    from steering.storage.cache import Cache, locked
 
-    from .bench import run
-    from .benchmark import TaskOptions
-    from .inputs import Inputs
-    from .kit import Kit
-    from .plan import Plan, choose
-    from .report import write_run
-    from .results import FILE, build_results
-    from .runner import Runner
-    from .store import locked
-    from .tables import as_text, results_sections
+    from .results.build import build_results
+    from .results.format import FILE
+    from .results.report import write_run
+    from .results.tables import as_text, results_sections
+    from .run.bench import run
+    from .run.plan import Plan, choose
+    from .run.runner import Runner
+    from .tasks.task import TaskOptions
 
     options = TaskOptions(data, protocol, main_metric_only, _positions(positions), highlight)
-    plan = Plan(*choose(tasks, methods, settings or [], options), limit, tune, validation_limit, batch_size)
-    used = {name for choice in plan.choices for name in choice.method.uses}
-    inputs = Inputs(used, artifact=artifact, pairs=pairs, heads=heads, port=port)
+    plan = Plan(*choose(tasks, methods, settings or [], options), limit, tune, validation_limit)
+    inputs = read_inputs({name for choice in plan.choices for name in choice.method.uses}, artifact, pairs, heads, port)
     with launched() as processes:
         loaded = load_model(model, dtype=dtype, device=device)
         with locked(out / FILE):  # A folder that cannot be written is met now.
             pass
-        kit = Kit(*loaded, inputs, sharded=True)
-        runner = Runner(kit, out / "progress", batch_size)
-        cells = run(plan, kit, runner)
+        cache = Cache(*loaded, processes)
+        runner = Runner(cache, out / "progress", batch_size)
+        cells = run(plan, Context(TransformersEngine(*loaded), cache, inputs), runner)
     if processes.is_first:
-        results = build_results(kit.describe(), cells)
+        results = build_results(cache, cells)
         write_run(out, results, cells)
         print(as_text(results_sections(results)))
         print(f"Wrote {out / FILE} and {out / 'report.html'}", file=sys.stderr)
@@ -93,16 +94,16 @@ def _positions(listed: str | None) -> list[int] | None:
 def compare(
     old: Annotated[Path, Argument(help="A results.json, or the folder that holds it.")],
     new: Annotated[Path, Argument(help="Likewise, for the run under test.")],
-    margin: Annotated[float, Option(help="The fall that is tolerated. For a share, 0.01 is one point.")] = 0.01,
+    margin: Annotated[float, Option(help="The fall that is tolerated. For a fraction, 0.01 is one point.")] = 0.01,
     level: Annotated[float, Option(help="The chance of a false alarm, over all metrics together.")] = 0.05,
 ) -> None:
     """Fail if a benchmark result got worse: exit 1 on a regression, and 2 if the runs are not comparable."""
-    from .comparison import changes
-    from .results import read_results
-    from .tables import as_text, changes_section
+    from .results.comparison import changes
+    from .results.format import Results
+    from .results.tables import as_text, changes_section
 
     if not (0 <= margin < math.inf and 0 < level < 1):
         raise SteeringError("give a --margin of 0 or more, and a --level between 0 and 1")
-    found = changes(read_results(old), read_results(new), margin)
+    found = changes(Results.load(old), Results.load(new), margin)
     print(as_text([changes_section(found, level, margin)]))
     raise typer.Exit(1 if any(change.p < level for change in found) else 0)

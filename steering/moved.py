@@ -5,6 +5,8 @@ from importlib.abc import InspectLoader
 from importlib.machinery import ModuleSpec
 
 MOVED = {
+    "steering.evals.model": "steering.evals.harness.model",
+    "steering.evals.speedup": "steering.evals.harness.speedup",
     "steering.regression.kernel_cases": "steering.regression.kernels.cases",
     "steering.regression.kernel_compilation": "steering.regression.kernels.compilation",
     "steering.regression.test_kernel_compilation": "steering.regression.kernels.test_compilation",

@@ -26,10 +26,10 @@ def read_inputs(
     if artifact and pairs:
         raise SteeringError("an artifact is learned already, so the pairs would go unused; give one of the two")
     loaded, records = load(artifact) if artifact else None, [record.fields for record in read_pairs(pairs)]
-    source = {"pairs": f"{Path(pairs).name if pairs else 'built-in'} {digest(records)}"}
+    names = {"pairs": f"{Path(pairs).name if pairs else 'built-in'} {digest(records)}"}
     if artifact:
         # By its tensors too, as SEKA's artifact may be two files.
         sums = [each.double().abs().sum().item() for each in getattr(loaded, "projectors", {}).values()]
-        source = {"artifact": f"{Path(artifact).name} {digest(file_digest(Path(artifact)), sums)}"}
+        names["artifact"] = f"{Path(artifact).name} {digest(file_digest(Path(artifact)), sums)}"
     listed = (Path(heads), read_json(Path(heads))) if heads else None
-    return Inputs(loaded, records, listed, load_port(port) if port else None, source)
+    return Inputs(loaded, records, listed, load_port(port) if port else None, names)

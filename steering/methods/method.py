@@ -1,5 +1,6 @@
 """The description of a method: its settings, what it learns from, its artifact, and how it is applied."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -35,7 +36,7 @@ class Options(BaseModel):
             return cls(**values)
         except ValidationError as error:
             problem = error.errors()[0]
-            name, rule = problem["loc"][0], problem["msg"].replace("Input should", "it must")
+            name, rule = problem["loc"][0], re.sub(r"^\w+ should", "it must", problem["msg"])
             raise SteeringError(f"{name} is {values.get(str(name), 'missing')}; {rule}") from None
 
 
@@ -55,7 +56,7 @@ class Inputs:
     pairs: list[dict[str, str]] | None = None
     heads: tuple[Path, Any] | None = None  # The file, and its JSON.
     port: "Port | None" = None
-    learned_from: dict[str, str] = field(default_factory=dict)  # What results record of the artifact or the pairs.
+    names: dict[str, str] = field(default_factory=dict)  # What results record of the "artifact" and the "pairs".
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Method:
 
     def __init__(self, context: Context, values: Values) -> None:
         self.context, self.engine, self.config = context, context.engine, context.engine.config
+        self._steering: Sequence[Steering] | None = None
         self.settings: Any = self.Settings.parse(values)
         self.given: Any = context.inputs.artifact if "artifact" in self.uses else None
         # Those of `fitted` that the user has set, in place of the given artifact's own.
@@ -105,17 +107,21 @@ class Method:
         """What the engine is to apply. It is asked for once."""
         return []
 
-    @cached_property
-    def applied(self) -> Sequence[Steering]:
-        """The steering, which the engine has accepted."""
-        self.engine.check(steering := self.steering())
-        return steering
+    def prepare(self) -> Sequence[Steering]:
+        """Learns what is needed, and gives the steering once the engine has accepted it."""
+        if self._steering is None:
+            self.engine.check(steering := self.steering())
+            self._steering = steering
+        return self._steering
 
     def rewrite(self, prompt: Prompt) -> Prompt:
         return prompt
 
     def start(self, prompts: list[Prompt], batch: Batch) -> Stream:
-        return self.engine.start(batch, self.applied)
+        return self.engine.start(batch, self.prepare())
+
+    def with_settings(self, changes: Values) -> Self:
+        return type(self)(self.context, self.values | changes)
 
     def toward(self, target: str) -> "Method":
         """The method that steers toward this class of the task's texts."""

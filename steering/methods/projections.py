@@ -142,8 +142,8 @@ def gating_doubts(
 
 
 class ProjectionMethod(Method):
-    inspector = "steering.artifacts.audit.projections:ProjectionFile"
     fitted = ("gamma", "delta_min")
+    inspector = "steering.artifacts.audit.projections:ProjectionFile"
 
     def contrasts(self, profile: Profile = "released") -> list[Contrast]:
         """The sums for keys and for values, from which every Prism and SEKA follows without the model."""
@@ -163,7 +163,8 @@ class ProjectionMethod(Method):
 
     def identity(self) -> Values:
         kept = f"{int((~self._idle).sum())} of {self._idle.numel()}"
-        return self.context.inputs.learned_from | {"key heads kept": kept}
+        source = "artifact" if self.given else "pairs"
+        return {source: self.context.inputs.names[source], "key heads kept": kept}
 
     def doubts(self) -> list[Doubt]:
         if "delta_min" not in self.values or 2 * self._idle.sum() <= self._idle.numel():

@@ -57,6 +57,14 @@ def test_doubtful_vectors_are_warned_of(model, tokenizer, texts):
         assert learn_ccs(model, tokenizer, few | {"answer": ["", *few["answer"]]}, target="answer", k=1).skipped == 1
 
 
+def test_doubts_are_values_too(learned, model, tokenizer, texts):
+    with pytest.warns(SteeringWarning) as caught:
+        ccs = learn_ccs(model, tokenizer, {"a": texts["context"][:3], "b": texts["answer"][:3]}, target="a")
+    assert [doubt.kind for doubt in ccs.doubts()] == ["tie", "two classes"]
+    assert [str(each.message) for each in caught] == list(map(str, ccs.doubts()))
+    assert [artifact.doubts() for artifact in learned.values()] == [[], [], []]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

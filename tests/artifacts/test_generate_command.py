@@ -1,3 +1,5 @@
+import json
+import shutil
 from importlib import import_module
 
 import pytest
@@ -33,6 +35,15 @@ def test_the_answers_are_the_librarys(kind, settings, generate, learned, model, 
     assert shown == [{"Plain": answer(), "Steered": steered}] and steered != answer()
 
 
+def test_decoding_is_greedy_whatever_the_checkpoint_asks_for(generate, model_folder, tmp_path):
+    other = shutil.copytree(model_folder, tmp_path / "model")
+    settings = {"repetition_penalty": 0.01, "no_repeat_ngram_size": 2, "do_sample": True, "temperature": 5.0}
+    (other / "generation_config.json").write_text(json.dumps(settings))
+    arguments = "prism", "the **cat** sat", "--max-new-tokens", 8
+    asked, plain = generate(*arguments, "--model", other), generate(*arguments)
+    assert (asked.returncode, asked.stdout) == (0, plain.stdout)
+
+
 def test_the_highlighted_tokens_are_shown_as_inert_text(generate):
     result = generate("prism", "the <<cat>>s ** <<[red]\x1b[2J>>", "--marker", "<< >>", "--max-new-tokens", 1)
     assert 'Highlighted: " cats"\nHighlighted: "[red]\\x1b[2J"\n' in result.stdout
@@ -48,6 +59,9 @@ def test_the_highlighted_tokens_are_shown_as_inert_text(generate):
         ("prism", ["**a**", "--layers", "last9"], "last9"),
         ("prism", ["**a**", "--gain-k", "nan"], "gain_k is nan"),
         ("prism", ["**a**", "--alpha", 1], "--alpha is not for this artifact"),
+        ("prism", ["**a**", "--method", "spa"], "uses the option artifact"),
+        ("prism", ["**a**", "--method", "seka"], "a method needs Seka"),
+        ("ccs", ["a", "--marker", "@"], "--marker is not for this artifact"),
         ("ccs", ["a", "--target", "joy"], "not a class"),
     ],
 )

@@ -2,11 +2,12 @@ import json
 
 import pytest
 
-from steering.evals.inputs import Inputs
-from steering.evals.kit import Kit
-from steering.evals.registry import Choice
+from steering.cli.inputs import read_inputs
+from steering.engines.transformers import TransformersEngine
+from steering.methods.method import Choice, Context
 from steering.models.pairs import read_pairs
 from steering.models.tiny import save_tiny, tiny_model, tiny_tokenizer
+from steering.storage.cache import Cache
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -37,8 +38,8 @@ def make_method(few_pairs):
         choice = Choice.parse(label, [] if "artifact" in files else [("delta_min", 0)])
         if "pairs" in choice.method.uses and "artifact" not in files:
             files["pairs"] = few_pairs
-        kit = Kit(model, tiny_tokenizer(), Inputs(choice.method.uses, **files))
-        return choice.method(kit, choice.method.starting(kit, {}) | choice.pinned, examples)
+        loaded, inputs = (model, tiny_tokenizer()), read_inputs(choice.method.uses, **files)
+        return choice.build(Context(TransformersEngine(*loaded), Cache(*loaded), inputs, examples))
 
     return make
 

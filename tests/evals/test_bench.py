@@ -6,9 +6,9 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from steering.evals import runner
-from steering.evals.published import known_settings, paper_score
-from steering.evals.sources import DATA
+from steering.evals.readers.sources import DATA
+from steering.evals.results.published import known_settings, paper_score
+from steering.evals.run import runner
 from steering.models.tiny import tiny_model
 
 SEVEN = ["vanilla", "marked", "pasta", "spa", "seka", "prism", "prism_v"]
@@ -51,7 +51,7 @@ def test_every_task_runs_under_every_method(bench):
 def test_finished_work_is_not_repeated(bench, asked, monkeypatch):
     first = bench("--limit", 3)
     asked.clear()
-    monkeypatch.setattr("steering.evals.kit.learn_contrasts", None)
+    monkeypatch.setattr("steering.methods.projections.learn_contrasts", None)
     assert bench("--limit", 3, "--batch-size", 2).results == first.results and not asked
     bench("--limit", 4)
     assert len(asked) == 2 * 6  # Two methods, on the one case that is new.
@@ -78,7 +78,7 @@ def test_a_stored_result_is_never_served_to_another_run(bench, tiny, few_pairs, 
             changed.model.layers[1].self_attn.k_proj.weight[3, 5] += 1
         changed.save_pretrained(model)
     elif change == "code":
-        monkeypatch.setattr("steering.evals.kit.code_digest", lambda: "edited")
+        monkeypatch.setattr("steering.storage.cache.code_digest", lambda package: "edited")
     other = {
         "gain": ["--set", "gain_k=1"],
         "gamma": ["--set", "prism.gamma=0.5"],
@@ -155,7 +155,7 @@ def test_markup_stays_text(bench, tmp_path, monkeypatch):
     (tmp_path / name).write_text(FACTS.replace("{}", "{} " + markup))
 
     def flipping(method, requests, batch_size):
-        return [(float(at % 2 == bool(method.settings)), False) for at in range(len(requests))]
+        return [(float(at % 2 == bool(method.values)), False) for at in range(len(requests))]
 
     monkeypatch.setattr(runner, "answer", flipping)
     done = bench("--data", tmp_path / name)
@@ -177,7 +177,7 @@ def test_markup_stays_text(bench, tmp_path, monkeypatch):
         (["--set", "gain_v=1"], "has the setting 'gain_v'"),
         (["--set", "gain_k=nan"], "finite number"),
         (["--set", "gamma=2"], "gamma is 2"),
-        (["--set", "weights=even"], "unknown weights"),
+        (["--set", "weights=even"], "weights is even; it must be 'softplus' or 'uniform'"),
         (["--set", "layers=7"], "no layer 7"),
         (["--protocol", "paper"], "unknown protocol"),
         (["--data", "missing.json"], "there is no missing.json"),

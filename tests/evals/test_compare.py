@@ -5,9 +5,9 @@ from statistics import fmean
 
 import pytest
 
-from steering.evals.report import results_page
-from steering.evals.results import read_results
-from steering.evals.tables import as_markdown, results_sections
+from steering.evals.results.format import Results
+from steering.evals.results.report import results_page
+from steering.evals.results.tables import as_markdown, results_sections
 
 # SmolLM2-135M-Instruct on 24 CounterFact test cases, as version 1 of the format holds it.
 STORED = Path(__file__).parents[1] / "data" / "results-v1.json"
@@ -38,9 +38,10 @@ def rescored(results, method, metric, values):
 
 
 def test_the_stored_file_opens_whole(results):
-    assert read_results(STORED) == results
+    loaded = Results.load(STORED)
+    assert loaded.model_dump(by_alias=True) == results
     assert [row["n"] for row in results["rows"]] == [24] * 4
-    for text in (as_markdown(results_sections(results)), results_page(results, [], [])):
+    for text in (as_markdown(results_sections(loaded)), results_page(loaded, [])):
         assert all(f"{100 * row['value']:.1f}" in text for row in results["rows"])
 
 
@@ -76,8 +77,8 @@ def test_the_correction_counts_the_metrics(compare, results):
         (lambda run: run["tasks"]["counterfact"].update(prompts_hash="0"), "other prompts"),
         (lambda run: run["rows"].pop(), "has no paraphrase of prism"),
         (lambda run: run["rows"][0].update(value=0.999), "disagree"),
-        (lambda run: run.pop("scores"), "lacks fields"),
-        (lambda run: run.update(rows=[7]), "lacks fields"),
+        (lambda run: run.pop("scores"), "'scores' is missing"),
+        (lambda run: run.update(rows=[7]), "is damaged (rows.0"),
         (lambda run: run.update(version=2), "upgrade"),
         (lambda run: run.clear(), "not a steering-results file"),
     ],

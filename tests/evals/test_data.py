@@ -8,10 +8,10 @@ import pyarrow.parquet
 import pytest
 
 from steering import SteeringError
-from steering.evals.benchmark import TEST, VALIDATION, TaskOptions
-from steering.evals.prompts import Prompt
-from steering.evals.registry import TASKS
-from steering.evals.sources import DATA
+from steering.engines.encoding import Prompt
+from steering.evals.readers.sources import DATA
+from steering.evals.tasks import TASKS
+from steering.evals.tasks.task import TEST, VALIDATION, TaskOptions
 
 
 def load(task, data="sample", **options):

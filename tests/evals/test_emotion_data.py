@@ -10,12 +10,13 @@ import pytest
 from pyarrow import parquet
 
 from steering import SteeringError
-from steering.evals.benchmark import TaskOptions
-from steering.evals.emotion_confound import TOPICS, confounds, parts
-from steering.evals.emotion_data import by_class
-from steering.evals.emotions import GoEmotions
-from steering.evals.sources import DATA
+from steering.evals.readers.comments import by_class
+from steering.evals.readers.sources import DATA
+from steering.evals.tasks.confounds import TOPICS, confounds
+from steering.evals.tasks.goemotions import GoEmotions
+from steering.evals.tasks.task import TaskOptions
 from steering.io.files import Record
+from steering.methods.ccs.method import thirds
 
 ROWS = [json.loads(line) for line in (DATA / "goemotions.jsonl").read_text().splitlines()]
 TSV = "".join(f"{row['text']}\t{','.join(map(str, row['labels']))}\tid\n" for row in ROWS)
@@ -85,7 +86,7 @@ def test_real_confounds_and_perplexity_use_texts_apart_from_learning(real_data):
         (target, topic) for target in ("anger", "joy", "sadness", "surprise") for topic in TOPICS
     }
     for target, topic, texts, on, off in planted:
-        kept, _ = parts(task.classes[target], 300)
+        kept, _ = thirds(task.classes[target], 300)
         assert len({*kept, *texts} & set(task.classes[target])) == 300
         assert all(any(word in text.lower() for word in TOPICS[topic].split()) for text in texts + on)
         assert learned.isdisjoint(on + off)

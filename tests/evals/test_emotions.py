@@ -10,13 +10,13 @@ from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from steering import SteeringError, learn_ccs
-from steering.evals import emotion_methods, runner
-from steering.evals.benchmark import TaskOptions
-from steering.evals.emotion_confound import confounds
-from steering.evals.emotions import WORDS, GoEmotions
+from steering import SteeringError, learn_ccs, learn_prism
 from steering.evals.model import SteeredLM
-from steering.evals.plan import choose
+from steering.evals.run import runner
+from steering.evals.run.plan import choose
+from steering.evals.tasks.confounds import confounds
+from steering.evals.tasks.goemotions import WORDS, GoEmotions
+from steering.evals.tasks.task import TaskOptions
 from steering.models.loading import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
@@ -80,7 +80,7 @@ def test_a_sweep_is_reported_and_resumes(emotions, monkeypatch):
     assert (done.out / "report.html").read_text().count("<img") == 2
     assert "ccs:alpha=0.2" in (done.out / "results.md").read_text()
     monkeypatch.delattr(runner, "answer")
-    monkeypatch.delattr(emotion_methods, "learn_moments")
+    monkeypatch.delattr("steering.methods.ccs.method.learn_moments")
     again = emotions("--set", "texts=6", methods="ccs:alpha=0.2")
     assert again.results["scores"]["goemotions"] == {"ccs:alpha=0.2": scores["ccs:alpha=0.2"]}
 
@@ -111,8 +111,20 @@ def test_lm_eval_agrees_with_bench(emotions, tiny):
         results = simple_evaluate(lm, tasks=["goemotions"], **options)
         assert results["results"]["goemotions"]["target_probability,none"] / probability == pytest.approx(1, rel=1e-4)
         assert results["higher_is_better"]["goemotions"]["log_perplexity"] is False
-    with pytest.raises(SteeringError, match="learns from the texts of goemotions"):
+    with pytest.raises(SteeringError, match="learns from a task's labelled texts"):
         simple_evaluate(ours, tasks=["counterfact"], **options)
+
+
+def test_an_artifact_serves_the_methods_of_its_own_task(emotions, tiny, few_pairs, tmp_path):
+    loaded, texts = load_model(tiny, device="cpu"), {name: each[:6] for name, each in TASK.classes.items()}
+    learn_ccs(*loaded, texts, target="joy", layer=1, k=4).save(tmp_path / "ccs")
+    learn_prism(*loaded, few_pairs, delta_min=0).save(tmp_path / "prism")
+    given = emotions("--main-metric-only", "--artifact", tmp_path / "ccs", methods="ccs:alpha=0.7")
+    both = "--tasks", "goemotions,counterfact", "--methods", "prism,ccs:alpha=0.7:layer=1:k=4:texts=6"
+    learned = emotions("--main-metric-only", "--artifact", tmp_path / "prism", *both, methods="", out="learned")
+    for one, other in zip(given.samples, learned.samples[:12], strict=True):
+        assert one["responses"] == pytest.approx(other["responses"], abs=1e-3)
+    assert learned.results["settings"]["counterfact"]["prism"]["inputs"]["artifact"].startswith("prism ")
 
 
 def test_all_stays_the_four_highlighting_tasks():
@@ -123,11 +135,11 @@ def test_all_stays_the_four_highlighting_tasks():
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("k=1.5", "k is 1.5; give a whole number"),
+        ("k=1.5", "k is 1.5; it must be a valid integer"),
         ("k=4000", "from 1 to the model's width"),
         ("r=-1", "r is -1"),
-        ("texts=2", "of 6 or more"),
-        ("layer=all", "one block's number"),
+        ("texts=2", "texts is 2; it must be greater than or equal to 6"),
+        ("layer=all", "layer is all; it must"),
         ("layer=99", "no layer 99"),
     ],
 )

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 FILES = ("results.json", "results.md", "samples.jsonl", "prompts.jsonl", "report.html")
-PRELOADED = ["steering.cli", "steering.evals.bench", "steering.evals.report", "steering.models.loading"]
+PRELOADED = ["steering.cli", "steering.evals.run.bench", "steering.evals.results.report", "steering.models.loading"]
 CHILD = """
 import os, sys
 from steering.cli import main

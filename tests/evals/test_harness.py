@@ -14,8 +14,8 @@ from lm_eval.tasks import TaskManager
 
 from steering import SteeringError
 from steering.evals.model import SteeredLM
-from steering.evals.registry import TASKS
 from steering.evals.speedup import speedup
+from steering.evals.tasks import TASKS
 
 YAML = Path(str(files("steering.evals") / "tasks"))
 FOUR = ["counterfact", "biasbios", "pronoun_change", "lost_in_the_middle"]
@@ -71,6 +71,13 @@ def test_vanilla_and_zero_gain_equal_the_stock_model(tiny, steered, bench, proto
     assert benched == pytest.approx(responses(stock), abs=2e-4)
 
 
+def test_the_stock_model_scores_first_tokens_as_ours_does(tiny, steered):
+    pairs = [("Ann is a ", "nurse"), ("Ann lives in", "Oslo"), ("Ann lives in", "the museum")]
+    requests = [Instance("first_token_loglikelihood", {}, pair, 0) for pair in pairs]
+    stock, ours = (lm.first_token_loglikelihood(requests) for lm in (HFLM(tiny, **CPU), steered("vanilla")))
+    assert [score for score, _ in stock] == pytest.approx([score for score, _ in ours], abs=2e-4)
+
+
 def test_marked_runs_on_the_stock_model_too(tiny, steered):
     stock = evaluate(HFLM(tiny, **CPU), ["counterfact"], {"marked": True})
     assert "**belongs to the continent of Europe**." in stock["samples"]["counterfact"][0]["arguments"][2][0]
@@ -79,8 +86,8 @@ def test_marked_runs_on_the_stock_model_too(tiny, steered):
 
 def test_spans_follow_a_chat_template_and_the_bos_stays_single(steered, monkeypatch):
     lm, batches = steered("prism"), []
-    encode = lm._kit.encode
-    monkeypatch.setattr(lm._kit, "encode", lambda *given: batches.append(encode(*given)) or batches[-1])
+    start = lm.engine.start
+    monkeypatch.setattr(lm.engine, "start", lambda batch, steering: batches.append(batch) or start(batch, steering))
     evaluate(lm, ["counterfact"], apply_chat_template=True, system_instruction="Be brief.")
     (batch,) = batches
     spans = {lm.tokenizer.decode(ids[mask]).strip() for ids, mask in zip(batch.ids, batch.highlighted, strict=True)}

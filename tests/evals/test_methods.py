@@ -11,9 +11,10 @@ from transformers.masking_utils import eager_mask
 
 import steering
 from steering import SteeringError
-from steering.evals.answers import answer
-from steering.evals.prompts import GENERATE, LIKELIHOOD, Prompt, Request, generation
-from steering.evals.streams import Batch, ModelStream
+from steering.engines.encoding import Batch, Prompt
+from steering.engines.transformers import TransformersStream
+from steering.evals.run.answers import answer
+from steering.evals.tasks.task import GENERATE, LIKELIHOOD, Request, generation
 from steering.models.contrasts import learn_contrasts
 from steering.models.hooks import highlight
 from steering.models.loading import load_model
@@ -198,7 +199,7 @@ def test_spa_equals_the_anchoring_package_on_one_step(make_method):
         expected.append(processor(main, model(main).logits[:, -1]))
     texts = [parse_markers(text, ("<anchor>", "</anchor>")) for text in texts]
     method, prompts = make_method("spa:omega=2.5", model), [Prompt(text, tuple(spans)) for text, spans in texts]
-    logits = method.start(prompts, method.kit.encode(prompts)).logits
+    logits = method.start(prompts, method.engine.encoder.encode(prompts)).logits
     torch.testing.assert_close(logits, torch.cat(expected), atol=2e-4, rtol=0)
 
 
@@ -239,7 +240,7 @@ def test_uneven_branches_inside_a_sliding_window_equal_whole_passes(family):
     model, prompts = tiny_model(family), [[5, 6, 7], [8, 9], [4]]
     ids = torch.tensor([[0] * (3 - len(prompt)) + prompt for prompt in prompts])
     branches = [(1, (10, 11, 12)), (0, (13,)), (1, (14, 15, 16, 17)), (1, (18, 19))]
-    stream = ModelStream(model, Batch(ids, ids.sign(), ids < 0))
+    stream = TransformersStream(model, Batch(ids, ids.sign(), ids < 0))
     for (row, tokens), logits in zip(branches, stream.branch(branches), strict=True):
         whole = model(torch.tensor([[*prompts[row], *tokens]])).logits[0, -len(tokens) :]
         torch.testing.assert_close(logits, whole, atol=2e-5, rtol=0)
@@ -248,7 +249,7 @@ def test_uneven_branches_inside_a_sliding_window_equal_whole_passes(family):
 def test_labels_share_one_prefill_and_finished_rows_leave(make_method):
     method, shapes = make_method("prism"), []
     method.identity()
-    method.kit.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape)))
+    method.engine.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape)))
     scores(method)
     assert shapes == [(3, len(TOKENIZER.encode(PROMPTS[0].text))), (3, 4)]
     shapes.clear()
@@ -268,10 +269,10 @@ def test_a_given_artifact_keeps_its_thresholds(make_method, few_pairs, tmp_path)
 def test_a_whole_model_port_gives_the_same_answers(make_method, tiny):
     model, _ = load_model(tiny)
     ours, ported = make_method("prism_v", model), make_method("prism_v", model, port="steering.ports.reference")
-    ported.kit.inputs.port.calls = []
+    ported.engine.port.calls = []
     assert scores(ported) == pytest.approx(scores(ours), abs=2e-4)
     assert answer(ported, GENERATIONS, 8) == answer(ours, GENERATIONS, 8)
-    assert {call.function for call in ported.kit.inputs.port.calls} == {"prism_learn", "prism_logits", "prism_generate"}
+    assert {call.function for call in ported.engine.port.calls} == {"prism_learn", "prism_logits", "prism_generate"}
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,12 @@ import math
 import pytest
 import torch
 
-from steering.evals.benchmark import TEST, TaskOptions
-from steering.evals.biasbios import BiasBios
-from steering.evals.bios import OCCUPATIONS
-from steering.evals.counterfact import CounterFact
-from steering.evals.intervals import estimate, holm, p_below, paired
-from steering.evals.judge import Judge
-from steering.evals.metrics import (
+from steering.evals.results.intervals import estimate, holm, p_below, paired
+from steering.evals.tasks.biasbios import BiasBios
+from steering.evals.tasks.bios import OCCUPATIONS
+from steering.evals.tasks.counterfact import CounterFact
+from steering.evals.tasks.judge import Judge
+from steering.evals.tasks.metrics import (
     ALL_PRONOUNS,
     SUBJECT_PRONOUNS,
     TfidfCentroids,
@@ -20,6 +19,7 @@ from steering.evals.metrics import (
     pronoun_score,
     released_pronoun_score,
 )
+from steering.evals.tasks.task import TEST, TaskOptions
 from steering.models.tiny import tiny_model, tiny_tokenizer
 
 BIO = "She sings and she paints her barn."
@@ -126,9 +126,10 @@ def test_fluency_and_consistency_come_from_the_unsteered_model():
 
 
 def test_intervals():
-    assert estimate([0.0] * 10, share=True).high == pytest.approx(1.96**2 / (10 + 1.96**2), abs=1e-4)
-    assert estimate([1.0, 2.0, 3.0]) == pytest.approx((2, 3**-0.5, 3, 2 - 4.3027 / 3**0.5, 2 + 4.3027 / 3**0.5), 1e-3)
-    assert estimate([0.5]) == (0.5, None, 1, None, None)
+    assert estimate([0.0] * 10, is_fraction=True).high == pytest.approx(1.96**2 / (10 + 1.96**2), abs=1e-4)
+    expected = {"value": 2, "stderr": 3**-0.5, "n": 3, "low": 2 - 4.3027 / 3**0.5, "high": 2 + 4.3027 / 3**0.5}
+    assert dict(estimate([1.0, 2.0, 3.0])) == pytest.approx(expected, 1e-3)
+    assert dict(estimate([0.5])) == {"value": 0.5, "stderr": None, "n": 1, "low": None, "high": None}
 
 
 def test_paired_test_and_correction():

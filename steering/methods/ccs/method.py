@@ -74,13 +74,13 @@ class VectorMethod(Method):
 
     def identity(self) -> Values:
         if self.given:
-            return self.context.inputs.learned_from | {"block": str(self.artifact.layer)}
+            return {"artifact": self.context.inputs.names["artifact"], "block": str(self.artifact.layer)}
         return {"block": str(self._layer)}
 
     def toward(self, target: str) -> Method:
         if self.settings.target:
             raise SteeringError("this task steers toward each of its classes in turn; leave out the setting target")
-        return type(self)(self.context, self.values | {"target": target})
+        return self.with_settings({"target": target})
 
     def steering(self) -> list[AddedVectors]:
         if self.given:

@@ -1,0 +1,106 @@
+"""The benchmarks as lm-eval tasks."""
+
+import copy
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from datasets import Dataset
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.task import ConfigurableTask
+
+from steering.engines.encoding import Prompt
+from steering.errors import SteeringError
+from steering.methods.method import known
+from steering.models.loading import load_model
+
+from ..readers.sources import SAMPLE
+from ..tasks import TASKS
+from ..tasks.judge import Judge
+from ..tasks.task import FIRST_TOKEN, LIKELIHOOD, TEST, VALIDATION, Doc, TaskOptions
+
+
+def _first_token_loglikelihood(lm: Any, requests: list[Instance]) -> list[tuple[float, bool]]:
+    """The released scoring. `loglikelihood` would move a trailing space and join the tokens, so a NUL parts them."""
+
+    def tok_encode(parted: str, **options: Any) -> list[int]:
+        text, _, label = parted.rpartition("\0")
+        first = lm.tok_encode(label, add_special_tokens=False)[:1] if label else []
+        return lm.tok_encode(text) + first if text else first
+
+    parting = copy.copy(lm)
+    parting.tok_encode = tok_encode
+    pairs = (request.args for request in requests)
+    return parting.loglikelihood([Instance(LIKELIHOOD, {}, (f"{text}\0", label), 0) for text, label in pairs])
+
+
+# lm-eval looks a kind of request up on the model by name, so this serves its own back ends too.
+setattr(TemplateLM, FIRST_TOKEN, _first_token_loglikelihood)
+
+
+class HarnessTask(ConfigurableTask):
+    """Its options come from `--metadata`, into which lm-eval also merges `--model_args`."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        metadata = config["metadata"]
+        options = {field.name: metadata[field.name] for field in fields(TaskOptions) if field.name in metadata}
+        self.benchmark = TASKS[metadata["benchmark"]](TaskOptions(**options))
+        self._split = known(metadata.get("split", TEST), (TEST, VALIDATION), "split")
+        self._marked = bool(metadata.get("marked"))
+        if self._marked and "method" in metadata:
+            raise SteeringError("the metadata `marked` is for other back ends; with ours, give method=marked alone")
+        self._judge = Judge(partial(_load_judge, metadata))
+        lower = self.benchmark.lower_is_better
+        label = f"{self.benchmark.options.protocol} protocol"
+        if not self.benchmark.like_the_paper:
+            label += f", {self.benchmark.origin}" if self.benchmark.options.data == SAMPLE else ", variant"
+        super().__init__(
+            config={name: value for name, value in config.items() if name != "class"}
+            | {
+                "task_alias": f"{self.benchmark.name} ({label})",
+                "output_type": "loglikelihood",
+                "test_split": self._split,
+                "num_fewshot": 0,
+                "doc_to_text": "prompt",
+                "doc_to_target": "target",
+                "process_results": self.process_results,
+                "metric_list": [
+                    {"metric": metric, "aggregation": "mean", "higher_is_better": metric not in lower}
+                    for metric in self.benchmark.metrics
+                ],
+                "metadata": metadata | {"data_hash": self.benchmark.data_hash, "notes": self.benchmark.notes},
+            }
+        )
+
+    def download(self, *_: Any, **__: Any) -> None:
+        docs = self.benchmark.docs(self._split)
+        if self._marked:
+            prompts = [Prompt.of(doc).marked() for doc in docs]
+            docs = [doc | {"prompt": new.text, "spans": new.spans} for doc, new in zip(docs, prompts, strict=True)]
+        self.dataset = {self._split: Dataset.from_list(docs)}
+
+    def build_all_requests(self, **options: Any) -> None:
+        # The keys of lm-eval's request cache leave out the data and the protocol.
+        super().build_all_requests(**options | {"cache_requests": False, "rewrite_requests_cache": False})
+
+    def construct_requests(self, doc: Doc, ctx: str, *, metadata: tuple[str, int, int], **_: Any) -> list[Instance]:
+        """`ctx` is the doc's prompt within a chat template or after a system instruction, if there is one."""
+        before, found, after = ctx.rpartition(doc["prompt"].rstrip())
+        if not found:
+            raise SteeringError("the chat template rewrites the prompt, so its span is lost; run without the template")
+        doc = doc | {"benchmark": self.benchmark}  # For a method that learns from the task's data.
+        return [
+            Instance(kind, doc, (before + prompt.text.rstrip() + after, argument), index, metadata)
+            for index, (kind, prompt, argument) in enumerate(self.benchmark.requests(doc))
+        ]
+
+    def process_results(self, doc: Doc, results: list[Any]) -> dict[str, float]:
+        return self.benchmark.score(doc, results, self._judge).metrics
+
+
+def _load_judge(metadata: dict[str, Any]) -> tuple[Any, Any]:
+    """A task cannot reach the model under test, so it loads its own unsteered copy."""
+    if not isinstance(name := metadata.get("judge", metadata.get("pretrained")), str):
+        raise SteeringError('fluency needs the unsteered model; give --metadata \'{"judge": "MODEL"}\'')
+    return load_model(name, device=metadata.get("judge_device"))

@@ -1,0 +1,1 @@
+"""From data files and the Hub to checked records."""

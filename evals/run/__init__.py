@@ -1,0 +1,1 @@
+"""How `steering bench` runs: the plan, tuning, batches and saved progress."""

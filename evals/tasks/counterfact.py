@@ -1,0 +1,100 @@
+"""CounterFact (Meng et al. 2022): does the model follow a new fact in its prompt, against the one it knows?"""
+
+import re
+from statistics import fmean
+from typing import Any
+
+from steering.engines.encoding import Prompt
+from steering.errors import SteeringError
+from steering.io.files import Record
+
+from ..readers import fields
+from ..readers.sources import Source
+from .task import TEST, VALIDATION, Case, Doc, Outcome, Request, Task, make_doc
+
+_SENTENCE_END = re.compile(r"""[.!?]["'”’)\]]*\s+|\n\s*""")
+
+
+class CounterFact(Task):
+    name = "counterfact"
+    source = Source("counterfact", "azhx/counterfact", None, "counterfact.json from rome.baulab.info/data/dsets")
+    metrics = ("efficacy", "paraphrase")
+
+    def parse(self, records: list[Record]) -> list[Case]:
+        cases: dict[int, Case] = {}
+        for record in records:
+            if fields.find(record, "source.requested_rewrite"):
+                case = _original(record, "source.")
+            else:
+                case = _processed(record) if "target_mediated" in record.fields else _original(record, "")
+            if cases.setdefault(case["id"], case) is not case:
+                raise SteeringError(f"{record.place}: the case_id {case['id']} is used twice; keep one")
+        return [cases[number] for number in sorted(cases)]
+
+    def split(self) -> dict[str, list[Case]]:
+        if test := [case for case in self.cases if 5000 <= case["id"] < 10000]:
+            return {VALIDATION: [case for case in self.cases if case["id"] < 5000], TEST: test}
+        self.depart("No case has one of the paper's test ids, 5000 to 9999.")
+        return super().split()
+
+    def documents(self, case: Case) -> list[Doc]:
+        fact, start = f"{case['fact']} {case['new']}", case["subject_end"]
+        start += len(re.findall(r"^\W*", fact[start : len(case["fact"]) + 1])[0])
+        before = f"Previously {case['fact']} {case['old']}. Currently {fact[:start]}"
+        extra = {name: case[name] for name in ("new", "old", "query", "paraphrases")}
+        return [make_doc(case, before, fact[start:], f". {case['query']}", f" {case['new']}", **extra)]
+
+    def requests(self, doc: Doc) -> list[Request]:
+        prompt = Prompt.of(doc)
+        queries = [doc["query"], *([] if self.options.main_metric_only else doc["paraphrases"])]
+        prompts = [prompt._replace(text=prompt.text.removesuffix(doc["query"]) + query) for query in queries]
+        return [request for each in prompts for request in self.choices(each, [doc["new"], doc["old"]])]
+
+    def score(self, doc: Doc, responses: list[Any], judge: object) -> Outcome:
+        scores = self.best_of(responses)
+        first, *others = (float(new > old) for new, old in zip(scores[::2], scores[1::2], strict=True))
+        metrics = {"efficacy": first} | ({"paraphrase": fmean(others)} if others else {})
+        return Outcome(doc["new"] if first else doc["old"], metrics)
+
+
+def _original(record: Record, root: str) -> Case:
+    rewrite = f"{root}requested_rewrite"
+    before, slot, after = fields.text(record, f"{rewrite}.prompt").partition("{}")
+    if not slot:
+        raise fields.malformed(record, f"{rewrite}.prompt", "a text with {} for the subject")
+    subject, paraphrases = fields.text(record, f"{rewrite}.subject"), fields.texts(record, f"{root}paraphrase_prompts")
+    return {
+        "id": fields.number(record, f"{root}case_id"),
+        "fact": before + subject + after,
+        "subject_end": len(before + subject),
+        "new": fields.text(record, f"{rewrite}.target_new.str"),
+        "old": fields.text(record, f"{rewrite}.target_true.str"),
+        "query": _last_sentence(paraphrases[0], subject),
+        "paraphrases": paraphrases,
+    }
+
+
+def _processed(record: Record) -> Case:
+    """A record of the authors' file that does not carry the original one."""
+    new, context = fields.text(record, "target_mediated"), fields.text(record, "context")
+    fact, found, _ = context.rpartition(f" {new}")
+    if not found:
+        raise fields.malformed(record, "context", "a fact that ends in target_mediated")
+    if (start := context.rfind(fields.text(record, "attribute"))) < 0:
+        raise fields.malformed(record, "attribute", "a part of context")
+    paraphrased = fields.find(record, "source.paraphrase_prompts")
+    return {
+        "id": fields.number(record, "id"),
+        "fact": fact,
+        "subject_end": start,
+        "new": new,
+        "old": fields.text(record, "target_unmediated"),
+        "query": fields.text(record, "prompt"),
+        "paraphrases": fields.texts(record, "source.paraphrase_prompts") if paraphrased else [],
+    }
+
+
+def _last_sentence(paraphrase: str, subject: str) -> str:
+    """Only a break before the subject counts, as a name may hold full stops."""
+    lead = paraphrase.rpartition(subject)[0] if subject in paraphrase else paraphrase
+    return paraphrase[max((end.end() for end in _SENTENCE_END.finditer(lead)), default=0) :]
