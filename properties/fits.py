@@ -10,9 +10,10 @@ from steering.checks.comparison import Comparison, close, near, norm
 from steering.checks.judges import Arguments
 from steering.checks.oracle_ccs import CcsOracle
 from steering.checks.oracle_prism import PrismOracle, observed
-from steering.checks.subspaces import LOOSEST_BOUND, Spectrum
+from steering.checks.subspaces import Spectrum
+from steering.numerics.precision import rounded
+from steering.numerics.subspaces import LOOSEST_BOUND
 from steering.ports import Port
-from steering.ports.precision import rounded
 
 ROWS = ("neutral", "positive", "negative")
 

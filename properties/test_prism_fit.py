@@ -8,9 +8,10 @@ import numpy as np
 from steering.checks.check import check
 from steering.checks.comparison import Comparison, close, near, norm, within
 from steering.checks.oracle_prism import PrismOracle, discriminability
-from steering.checks.subspaces import LOOSEST_BOUND, is_projector, rank_of
+from steering.checks.subspaces import is_projector
+from steering.numerics.precision import rounded
+from steering.numerics.subspaces import LOOSEST_BOUND, rank_of
 from steering.ports import Port
-from steering.ports.precision import rounded
 
 from .cases import Triplet, orthonormal
 from .fits import PrismFit, map_rows, same_prism_fit
@@ -88,7 +89,7 @@ def test_projector(port: Port, case: Triplet) -> Iterator[Comparison]:
 
 @check("P5.least_rank", "prism_fit", pinned=CLEAR_FITS, strategy=triplets())
 def test_least_rank(port: Port, case: Triplet) -> Iterator[Comparison]:
-    """k is the least rank whose singular values hold the share γ of their sum."""
+    """k is the least rank whose singular values hold the fraction γ of their sum."""
     if (fit := PrismFit.of(port, case.arguments(port))) and len(ranks := fit.oracle.spectrum.ranks) < case.dim:
         yield within("the rank of P", rank_of(fit.projector), ranks[0], ranks[-1])
 

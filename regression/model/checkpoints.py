@@ -147,7 +147,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 def _tiny(design: OnModel) -> "Oracle":
     from transformers import AutoTokenizer
 
-    from steering.files import write_json
+    from steering.io.files import write_json
     from steering.models.tiny import save_model, tiny_model, tiny_tokenizer
 
     from .oracle import Oracle

@@ -25,7 +25,8 @@ def searched(
     """The test for `model.x` must be named `test_x`, as snippets import it from the caller's module."""
 
     def body(port: Port, case: Called) -> Iterator[Comparison]:
-        return judge(port, case)
+        # Snippets of release 0.1 give generation the case class of the logits.
+        return judge(port, case if case.function == pinned[0].function else type(pinned[0])(**vars(case)))
 
     body.__name__, body.__doc__ = id.replace("model.", "test_"), statement
     body.__module__ = sys._getframe(1).f_globals["__name__"]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from steering.checks.check import NotCovered
-from steering.ports.precision import EPSILON
+from steering.numerics.precision import EPSILON
 
 # Sees a layer's number, keys and values `[B, H, T, d]`, and gives those that attention is to use.
 Visit = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]

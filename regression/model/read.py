@@ -12,9 +12,9 @@ from steering.checks.check import NotCovered
 from steering.checks.comparison import Comparison, close, norm
 from steering.checks.oracle_ccs import CcsOracle
 from steering.checks.oracle_prism import PrismOracle, discriminability
+from steering.numerics.precision import EPS32, EPSILON
 from steering.ports import Port, PortError, PortRaised
 from steering.ports.plain_texts import LostSpan, PlainAnswers, PlainSpans
-from steering.ports.precision import EPS32, EPSILON
 
 from .prompts import Arguments
 from .steered import CAP_FACTOR, NOISE_FACTOR, unsteered_probe

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from steering.checks.comparison import Comparison, close
+from steering.numerics.precision import EPS32, EPSILON
 from steering.ports import Port, PortError
-from steering.ports.precision import EPS32, EPSILON
 
 from .prompts import Added, Arguments, Generated, Highlighted
 

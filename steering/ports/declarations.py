@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from ..errors import SteeringError
-from .precision import EPSILON
+from ..numerics.precision import EPSILON
 
 PROFILES = ("released", "paper")
 USUAL_FAMILIES = ("llama", "qwen3", "gemma3")

@@ -1,0 +1,120 @@
+"""The figures of a speed run: their targets, their file, and the comparison of two runs."""
+
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, model_validator
+
+from steering.io.documents import Document
+
+
+class Kind(NamedTuple):
+    meaning: str
+    higher_is_better: bool = False
+    target: float | None = None
+    target_on: str = "cuda"
+    resolution: float = 0  # A change below this is never a regression.
+
+
+KINDS = {
+    "edit.bandwidth": Kind("edit: fraction of copy bandwidth", True, 0.8),
+    "edit.over_hook": Kind("edit: times as fast as the PyTorch hook", True, 25),
+    "edit.over_compile": Kind("edit: times as fast as torch.compile", True, 2),
+    "add.bandwidth": Kind("CCS add: fraction of copy bandwidth", True),
+    "add.over_pytorch": Kind("CCS add: times as fast as PyTorch", True),
+    "long.prism": Kind("long prefill, Prism-Δ / unsteered", target=1.02),
+    "long.prism_v": Kind("long prefill, Prism-ΔV / unsteered", target=1.02),
+    "long.hook": Kind("long prefill, PyTorch hook / unsteered"),
+    "short.prism": Kind("short prefill, Prism-Δ / unsteered", target=1.05),
+    "short.prism_v": Kind("short prefill, Prism-ΔV / unsteered", target=1.05),
+    "short.hook": Kind("short prefill, PyTorch hook / unsteered"),
+    "memory.prism": Kind("extra GB at the peak, Prism-Δ", target=0.03, resolution=0.005),
+    "memory.prism_v": Kind("extra GB at the peak, Prism-ΔV", target=0.03, resolution=0.005),
+    "hooks.prism": Kind("fraction of a generation in hooks, Prism-Δ", target=0.01, target_on="cpu", resolution=0.002),
+    "hooks.prism_v": Kind(
+        "fraction of a generation in hooks, Prism-ΔV", target=0.01, target_on="cpu", resolution=0.002
+    ),
+    "learning.time": Kind("learning / unbatched forward passes", target=0.3, target_on="cpu"),
+    "learning.memory": Kind("learning's peak memory, 10× pairs / 1×", target=1.1, target_on="cpu"),
+}
+# These show what steering would cost without us, so they cannot regress.
+BASELINES = ("long.hook", "short.hook")
+
+
+class Figure(BaseModel, frozen=True, allow_inf_nan=False):
+    """The median over rounds, between its quartiles."""
+
+    id: str
+    setting: str
+    value: float
+    low: float
+    high: float
+    rounds: int
+    target: float | None
+    seconds: dict[str, float]  # The median time of each side.
+
+    @model_validator(mode="after")
+    def _is_in_order(self) -> Self:
+        if not self.low <= self.value <= self.high:
+            raise ValueError(f"the value of {self.id} is not between its low and high")
+        return self
+
+    @classmethod
+    def of(cls, id: str, setting: str, samples: Iterable[float], *, targeted: bool, **sides: Iterable[float]) -> Self:
+        values = [float(sample) for sample in samples]
+        low, value, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
+        seconds = {name: float(statistics.median(times)) for name, times in sides.items()}
+        target, rounds = KINDS[id].target if targeted else None, len(values)
+        return cls(
+            id=id, setting=setting, value=value, low=low, high=high, rounds=rounds, target=target, seconds=seconds
+        )
+
+    @classmethod
+    def ratio(cls, id: str, setting: str, seconds: Mapping[str, Any], top: str, bottom: str, *, targeted: bool) -> Self:
+        """Taken within each round, so that a slow spell of the machine cancels."""
+        sides = {name: seconds[name] for name in (top, bottom)}
+        return cls.of(id, setting, seconds[top] / seconds[bottom], targeted=targeted, **sides)
+
+    @property
+    def meets_target(self) -> bool:
+        return self.target is None or self._worsening(self.target, self.value) <= 0
+
+    def regressed_from(self, old: "Figure", tolerance: float) -> bool:
+        """Worse by more than the tolerance, or past a target that was met; either way by more than both spreads."""
+        kind = KINDS[self.id]
+        best_now, worst_before = (self.high, old.low) if kind.higher_is_better else (self.low, old.high)
+        if self.id in BASELINES or self._worsening(worst_before, best_now) <= kind.resolution:
+            return False
+        lost_target = self.target is not None and old.meets_target and self._worsening(self.target, best_now) > 0
+        return lost_target or self._worsening(old.value, self.value) > tolerance * abs(old.value)
+
+    def _worsening(self, before: float, after: float) -> float:
+        return before - after if KINDS[self.id].higher_is_better else after - before
+
+
+class Missing(BaseModel):
+    """A figure that was not measured."""
+
+    id: str
+    reason: str
+
+
+class SpeedRun(Document):
+    """What `steering speed --json` writes."""
+
+    format: Literal["steering-speed"] = "steering-speed"
+    version: Literal[1] = 1
+    machine: dict[str, Any]
+    figures: list[Figure]
+    not_measured: list[Missing]
+
+    remedy = "save it again with steering speed --json"
+
+    def counterpart(self, figure: Figure) -> Figure | None:
+        """The same figure in the same setting."""
+        return next((own for own in self.figures if (own.id, own.setting) == (figure.id, figure.setting)), None)
+
+    def regressions(self, old: Self, tolerance: float) -> list[Figure]:
+        pairs = ((figure, old.counterpart(figure)) for figure in self.figures)
+        return [figure for figure, before in pairs if before and figure.regressed_from(before, tolerance)]
