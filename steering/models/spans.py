@@ -5,16 +5,12 @@ from numbers import Integral
 from typing import Any, Literal
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import BatchEncoding
 
 from ..errors import SteeringError
+from .chat import Chat, Conversation
 from .markers import Marker, Span, parse_markers
-
-Conversation = Sequence[Mapping[str, str]]
-
-_PLACEHOLDER = "\ue000steering\ue000"
 
 
 def encode(
@@ -26,11 +22,13 @@ def encode(
     chat: bool = False,
     padding_side: Literal["left", "right"] = "left",
     add_special_tokens: bool = True,
+    **template_arguments: Any,
 ) -> tuple[Any, Tensor]:
     """A padded batch, and the bool `[B, T]` mask of the tokens that overlap a highlight by a character or more.
 
     Highlights stand between markers, or are given as `spans`: for each text, its `(start, end)` character offsets.
     A prompt that is a list of messages goes through the chat template, as does a text when `chat` is true.
+    Other arguments go to the template: `tools`, `enable_thinking`, `continue_final_message` and the like.
     """
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not prompts:
@@ -39,11 +37,17 @@ def encode(
         raise SteeringError(f"there are {len(spans)} lists of spans for {len(prompts)} prompts; give one for each")
     if padding_side not in ("left", "right"):
         raise SteeringError(f"padding_side is {padding_side!r}; use 'left' or 'right'")
+    if template_arguments and not chat and all(isinstance(prompt, str) for prompt in prompts):
+        raise SteeringError(
+            f"{next(iter(template_arguments))} is no argument of encode, and no chat template is in use to take it; "
+            "pass chat=True, or leave it out"
+        )
     rows = []
     for index, prompt in enumerate(prompts):
         try:
-            text, found = _plain(tokenizer, prompt, None if spans is None else spans[index], marker, chat)
             templated = chat or not isinstance(prompt, str)
+            given = None if spans is None else spans[index]
+            text, found = _plain(tokenizer, prompt, given, marker, template_arguments if templated else None)
             rows.append(_row(tokenizer, text, found, add_special_tokens and not templated))
         except SteeringError as error:
             raise SteeringError(f"prompt {index + 1}: {error}" if len(prompts) > 1 else str(error)) from None
@@ -88,29 +92,26 @@ def _row(tokenizer: Any, text: str, spans: list[Span], add_special_tokens: bool)
 
 
 def _plain(
-    tokenizer: Any, prompt: str | Conversation, spans: Sequence[Span] | None, marker: Marker, chat: bool
+    tokenizer: Any,
+    prompt: str | Conversation,
+    spans: Sequence[Span] | None,
+    marker: Marker,
+    template_arguments: Mapping[str, Any] | None,
 ) -> tuple[str, list[Span]]:
-    """The text that the model reads, and the highlights in it."""
+    """The text that the model reads, and the highlights in it. Without arguments there is no template."""
+
+    def parse(text: str) -> tuple[str, list[Span]]:
+        return parse_markers(text, marker) if spans is None else (text, _checked(spans, len(text)))
+
     if isinstance(prompt, str):
-        text, found = parse_markers(prompt, marker) if spans is None else (prompt, _checked(spans, len(prompt)))
-        return _through_template(tokenizer, [{"role": "user", "content": text}], [found]) if chat else (text, found)
-    if not _is_conversation(prompt):
-        raise SteeringError("a prompt must be a text, or a list of messages that each have a role and a text content")
-    if spans is not None:
+        if template_arguments is None:
+            return parse(prompt)
+        prompt = [{"role": "user", "content": prompt}]
+    elif spans is not None:
         raise SteeringError("spans cannot say which message they are in; use markers in a list of messages")
-    parsed = [parse_markers(message["content"], marker) for message in prompt]
-    messages = [{**message, "content": text} for message, (text, _) in zip(prompt, parsed, strict=True)]
-    return _through_template(tokenizer, messages, [found for _, found in parsed])
-
-
-def _is_conversation(prompt: object) -> bool:
-    return (
-        isinstance(prompt, Sequence)
-        and len(prompt) > 0
-        and all(
-            isinstance(each, Mapping) and "role" in each and isinstance(each.get("content"), str) for each in prompt
-        )
-    )
+    chat = Chat(tokenizer, prompt, template_arguments or {})
+    parsed = [parse(text) for text in chat.texts]
+    return chat.follow([text for text, _ in parsed], [found for _, found in parsed])
 
 
 def _checked(spans: Any, length: int) -> list[Span]:
@@ -118,32 +119,5 @@ def _checked(spans: Any, length: int) -> list[Span]:
         if not (hasattr(span, "__len__") and len(span) == 2 and all(isinstance(edge, Integral) for edge in span)):
             raise SteeringError(f"{span!r} is not a span; give each prompt a list of (start, end) pairs")
         if not 0 <= span[0] <= span[1] <= length:
-            raise SteeringError(f"the span {tuple(span)} is not within the {length} characters of its text; mend it")
+            raise SteeringError(f"the span {tuple(span)} is not within the {length} characters of its text; fix it")
     return [(int(start), int(end)) for start, end in spans]
-
-
-def _through_template(
-    tokenizer: Any, messages: list[dict[str, str]], spans: list[list[Span]]
-) -> tuple[str, list[Span]]:
-    """Each message is located by a placeholder, as its text may also occur elsewhere in the template."""
-    if not tokenizer.chat_template:
-        raise SteeringError("the tokenizer has no chat template; give the prompt as plain text")
-
-    def render(conversation: Conversation) -> str:
-        try:
-            return tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
-        except TemplateError as error:
-            raise SteeringError(f"the chat template refuses these messages: {error}") from None
-
-    text, moved = render(messages), []
-    for index, (message, found) in enumerate(zip(messages, spans, strict=True)):
-        if not found:
-            continue
-        probe = render([*messages[:index], {**message, "content": _PLACEHOLDER}, *messages[index + 1 :]])
-        before, placed, after = probe.partition(_PLACEHOLDER)
-        content, kept = message["content"], text[len(before) : len(text) - len(after)]
-        if not placed or text != before + kept + after or kept not in content or kept.strip() != content.strip():
-            raise SteeringError("the chat template rewrites a highlighted message; render it yourself, then mark it")
-        low, high, shift = len(before), len(before) + len(kept), len(before) - content.index(kept)
-        moved += [(max(start + shift, low), min(end + shift, high)) for start, end in found]
-    return text, moved
