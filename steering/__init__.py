@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .artifacts.loading import load
     from .artifacts.prism import Prism, learn_prism
     from .artifacts.seka import Seka, learn_seka
+    from .models.sites import name_sites
     from .models.spans import encode
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "learn_prism",
     "learn_seka",
     "load",
+    "name_sites",
 ]
 
 # Imported on first use, so that `steering --help` and the pytest plugin do not wait for torch.
@@ -35,6 +37,7 @@ _HOMES = {
     "learn_prism": ".artifacts.prism",
     "learn_seka": ".artifacts.seka",
     "load": ".artifacts.loading",
+    "name_sites": ".models.sites",
 }
 
 

@@ -13,6 +13,7 @@ from .export import export
 from .generate import generate
 from .inspect import inspect
 from .learn import learn
+from .sites import sites
 from .verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,6 +23,7 @@ app.add_typer(learn, name="learn")
 app.command()(generate)
 app.command()(inspect)
 app.command()(export)
+app.command()(sites)
 for entry in entry_points(group="steering.commands"):
     app.command(entry.name)(entry.load())
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import SteeringError
 from .claims import claim
-from .sites import decoder
+from .sites import decoder, input_device
 
 # A module, and what to keep of its output.
 Tap = tuple[nn.Module, Callable[[Tensor], Tensor]]
@@ -55,11 +55,6 @@ def capture(model: Any, taps: Sequence[Tap], **inputs: Tensor) -> Tensor:
     return activations
 
 
-def input_device(model: Any) -> torch.device:
-    device = decoder(model).get_input_embeddings().weight.device
-    return torch.device("cpu") if device.type == "meta" else device  # Offloaded weights move the inputs themselves.
-
-
 def right_padded(texts: Sequence[Sequence[int]]) -> Tensor:
-    """Needs no attention mask, since no token sees what follows it."""
+    """A causal model needs no attention mask for this, since no token sees what follows it."""
     return nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids in texts], batch_first=True)

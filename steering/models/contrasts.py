@@ -16,7 +16,7 @@ from ..reference import Contrast, Profile
 from .capture import capture, observing, right_padded
 from .pairs import Pairs, Reading, Triplet, read_pairs, triplets
 from .sharding import batched, total
-from .sites import Site, check_window, decoder, sites, takes_own_mask
+from .sites import Site, attention_layers, check_window, decoder, sites, takes_own_mask
 
 # Tokens in a batch, before sharing. Enough for fast matrix products; attention over the batch is quadratic.
 _BATCH_TOKENS = 640
@@ -28,21 +28,21 @@ _Packed = tuple[dict[str, Tensor], list[tuple[int, int]]]
 def learn_contrasts(
     model: Any, tokenizer: Any, pairs: Pairs = None, profile: Profile = "released", *, sharded: bool = False
 ) -> tuple[Contrast, Contrast]:
-    """The sums for keys and for values, with leading dimensions `[L, H]`."""
+    """The sums for keys and for values, with leading dimensions `[L, H]`: a row for each attention layer."""
     if profile not in get_args(Profile):
         raise SteeringError(f"unknown profile {profile!r}; use {' or '.join(get_args(Profile))}")
-    records, layers = read_pairs(pairs), sites(model)
+    records, layers = read_pairs(pairs), [sites(model)[layer] for layer in attention_layers(model)]
     channels = [layer.key for layer in layers] + [layer.value for layer in layers]
     skipped: list[str] = []
     # A pair's texts stay in one batch, so that they share their questions and their rounding.
     batches = batched(_readable(model, tokenizer, records, profile, skipped), _token_count, _BATCH_TOKENS)
     with observing(model):
         both = total(batches, partial(_measure, model, channels), sharded=sharded)
-    mend = "an answer must be whole tokens of its context"
+    fix = "an answer must be whole tokens of its context"
     if both is None:
-        raise SteeringError(f"no answer has a token to learn from; {mend}")
+        raise SteeringError(f"no answer has a token to learn from; {fix}")
     if skipped:
-        message = f"{len(skipped)} of {2 * len(records)} answers were skipped, the first at {skipped[0]}; {mend}"
+        message = f"{len(skipped)} of {2 * len(records)} answers were skipped, the first at {skipped[0]}; {fix}"
         warnings.warn(message, SteeringWarning, stacklevel=3)
     return _part(both, slice(len(layers))), _part(both, slice(len(layers), None))
 

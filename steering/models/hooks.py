@@ -17,7 +17,7 @@ from ..kernels import HeadEdit, Tokens, VectorAdd
 from .claims import claim
 from .layers import layer_index
 from .prompt import Prompt
-from .sites import Site, check_window, decoder, geometry, sites
+from .sites import Site, attention_layers, check_window, decoder, geometry, sites
 
 _HIGHLIGHTING, _ADDING = "highlighting", "adding vectors"
 
@@ -46,7 +46,8 @@ def highlight(
 def highlight_with(model: Any, mask: Tensor, prepared: Edits) -> Iterator[None]:
     layers, stack, prompt = sites(model), decoder(model), Prompt(mask)
     check_window(model, prompt.width, "the prompt")
-    shape = geometry(stack.config)
+    attention_layers(model)
+    shape = geometry(model)
     for matrices in prepared.matrices.values():
         _check_fit(matrices, shape.layers, (shape.heads, shape.head_size, shape.head_size))
     edits = [(getattr(layers[layer], channel), edit) for channel, layer, edit in prepared.active]
@@ -70,7 +71,7 @@ def highlight_with(model: Any, mask: Tensor, prepared: Edits) -> Iterator[None]:
 def add_vectors(model: Any, vectors: Mapping[int, Tensor], alpha: float) -> Iterator[None]:
     """`h + α‖h‖·v/‖v‖` on every token of a block's output, with `{layer: v [d]}`."""
     layers, stack = sites(model), decoder(model)
-    _check_fit(vectors, len(layers), (geometry(stack.config).hidden_size,))
+    _check_fit(vectors, len(layers), (geometry(model).hidden_size,))
     if not math.isfinite(alpha):
         raise SteeringError(f"alpha is {alpha}; give a finite number")
     if not all(_peak(layer, vector) > 0 for layer, vector in vectors.items()):

@@ -11,37 +11,47 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import set_tqdm_hook
 
 from ..errors import SteeringError
-from .sites import geometry
+from .discovery.findings import first_line
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
 
 def load_config(name: str | Path) -> Any:
-    """The configuration of a model of a supported family, without its weights."""
+    """The configuration of a model, without its weights."""
     with _loading(name):
-        config = AutoConfig.from_pretrained(str(name), trust_remote_code=False)
-    geometry(config)
-    return config
+        return AutoConfig.from_pretrained(str(name), trust_remote_code=False)
 
 
 def load_model(
     name: str | Path, *, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None
 ) -> tuple[Any, Any]:
     """The model and its tokenizer: in float32 on a CPU, in its own dtype on a GPU. `device="auto"` spreads it."""
-    place = choose_device(device)
-    if dtype is None:
-        dtype = torch.float32 if place == "cpu" else "auto"
-    elif isinstance(dtype, str):
-        dtype = choose_dtype(dtype)
+    place, precision = _settings(dtype, device)
     load_config(name)
     with _loading(name):
         tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
+    return load_network(name, dtype=precision, device=place), tokenizer
+
+
+def load_network(
+    name: str | Path, *, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None
+) -> Any:
+    """The model alone, as `load_model` gives it."""
+    place, precision = _settings(dtype, device)
+    with _loading(name):
         model, report = AutoModelForCausalLM.from_pretrained(
-            str(name), dtype=dtype, device_map=place, trust_remote_code=False, output_loading_info=True
+            str(name), dtype=precision or "auto", device_map=place, trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):
         raise SteeringError(f"{name} lacks {len(missing)} weights, such as {missing[0]}; use a whole language model")
-    return model.eval(), tokenizer
+    return model.eval()
+
+
+def _settings(dtype: str | torch.dtype | None, device: str | torch.device | None) -> tuple[str, torch.dtype | None]:
+    place = choose_device(device)
+    if dtype is None:
+        return place, torch.float32 if place == "cpu" else None
+    return place, choose_dtype(dtype) if isinstance(dtype, str) else dtype
 
 
 def choose_dtype(name: str) -> torch.dtype:
@@ -68,7 +78,7 @@ def _loading(name: str | Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The Hub, tokenizers and safetensors each raise classes of their own.
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+        cause = first_line(error)
         raise SteeringError(f"cannot load the model {name}: {cause}; give a Hub id or a model folder") from error
     finally:
         set_tqdm_hook(previous)

@@ -1,65 +1,32 @@
-"""Where each family of models keeps its keys and values: after the key norm, before RoPE and the cache."""
+"""Where a model keeps its blocks, keys and values: measured once for each model, and proved against its KV cache."""
 
 import inspect
+import sys
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import SteeringError
+from .discovery.findings import Findings, Hints, discover
+from .layers import Layers, parse_layers
 
-# A module's output, the KV-head count and the head size, to a writable `[B, T, H, d]` view.
-Layout = Callable[[Tensor, int, int], Tensor]
+# A module's output to a writable `[B, T, H, d]` view of it.
+View = Callable[[Tensor], Tensor]
 
-
-def _blocks_from_end(place: int) -> Layout:
-    """`[B, T, … + H·d + …]`, counted from the end because the queries in front may have more heads."""
-
-    def view(output: Tensor, heads: int, size: int) -> Tensor:
-        return output.narrow(-1, -place * heads * size, heads * size).unflatten(-1, (heads, size))
-
-    return view
-
-
-def _interleaved(place: int) -> Layout:
-    return lambda output, heads, size: output.unflatten(-1, (heads, 3, size)).select(-2, place)
-
-
-def _tokens_first(output: Tensor, heads: int, size: int) -> Tensor:
-    return output
-
-
-def _heads_first(output: Tensor, heads: int, size: int) -> Tensor:
-    return output.transpose(1, 2)
-
-
-_flat = _blocks_from_end(1)
-
-
-class _Family(NamedTuple):
-    key: tuple[str, Layout]
-    value: tuple[str, Layout] = ("self_attn.v_proj", _flat)
-    blocks: str = "layers"
-
-
-# By the `model_type` of the text decoder.
-_FAMILIES = {
-    "llama": _Family(("self_attn.k_proj", _flat)),
-    "mistral": _Family(("self_attn.k_proj", _flat)),
-    "qwen2": _Family(("self_attn.k_proj", _flat)),
-    "qwen3": _Family(("self_attn.k_norm", _tokens_first)),
-    "gemma3_text": _Family(("self_attn.k_norm", _heads_first)),
-    "olmo2": _Family(("self_attn.k_norm", _flat)),
-    "phi3": _Family(("self_attn.qkv_proj", _blocks_from_end(2)), ("self_attn.qkv_proj", _flat)),
-    "gpt2": _Family(("attn.c_attn", _blocks_from_end(2)), ("attn.c_attn", _flat), blocks="h"),
-    "gpt_neox": _Family(("attention.query_key_value", _interleaved(1)), ("attention.query_key_value", _interleaved(2))),
-}
+# Their attention knows a token's place from `position_ids` and the mask alone. Other families take a slower way.
+_TAKE_OWN_MASK = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text", "olmo2", "phi3", "gpt2", "gpt_neox"}
 
 
 class Geometry(NamedTuple):
     layers: int
-    heads: int  # KV heads
+    heads: int  # KV heads; 0 without attention
     head_size: int
     hidden_size: int
 
@@ -69,19 +36,131 @@ class Site:
     """A module, and the writable `[B, T, H, d]` view of its output that holds one channel."""
 
     module: nn.Module
-    view: Callable[[Tensor], Tensor]
+    view: View
 
 
 @dataclass(frozen=True)
 class LayerSites:
-    block: nn.Module
-    key: Site
-    value: Site
+    """One layer. To ask for a part that cannot be steered raises, with the reason."""
+
+    _stack: Any = field(repr=False)
+    _found: Findings = field(repr=False)
+    layer: int
+
+    @property
+    def block(self) -> nn.Module:
+        """The module whose output CCS steers."""
+        if self._found.no_stream:
+            raise _refusal(self._stack, "blocks' outputs", self._found.no_stream, "use another model")
+        if self.layer in self._found.idle:
+            raise SteeringError(f"text does not pass through layer {self.layer} of this model; choose another")
+        return self._stack.get_submodule(self._found.blocks[self.layer])
+
+    @property
+    def key(self) -> Site:
+        """After the key norm, and before RoPE and the cache."""
+        return self._site(0)
+
+    @property
+    def value(self) -> Site:
+        return self._site(1)
+
+    def _site(self, channel: int) -> Site:
+        if self.layer not in self._found.places:
+            layers = list(_attention_layers(self._stack, self._found))
+            raise SteeringError(f"layer {self.layer} has no keys and values to steer; choose among {layers}")
+        path, view = self._found.places[self.layer][channel]
+        return Site(self._stack.get_submodule(f"{self._found.blocks[self.layer]}.{path}"), view)
+
+
+def sites(model: Any) -> list[LayerSites]:
+    stack = decoder(model)
+    found = findings(stack)
+    return [LayerSites(stack, found, layer) for layer in range(len(found.blocks))]
+
+
+def attention_layers(model: Any) -> tuple[int, ...]:
+    """The layers whose keys and values can be steered. A model that has none is refused."""
+    return _attention_layers(decoder(model), findings(model))
+
+
+def _attention_layers(stack: Any, found: Findings) -> tuple[int, ...]:
+    if found.no_sites:
+        fix = "use another model" if found.no_stream else "use CCS, or name the sites with steering.name_sites"
+        raise _refusal(stack, "keys and values", found.no_sites, fix)
+    return tuple(found.places)
+
+
+def _refusal(stack: Any, what: str, reason: str, fix: str) -> SteeringError:
+    return SteeringError(f"cannot steer the {what} of this {stack.config.model_type} model: {reason}; {fix}")
+
+
+def name_sites(
+    model: Any,
+    *,
+    key: str | tuple[str, View] | None = None,
+    value: str | tuple[str, View] | None = None,
+    blocks: str | None = None,
+    layers: Layers | None = None,
+    prove: bool = True,
+) -> None:
+    """Says where this model object is to be steered. What is left out is found by measurement.
+
+    `blocks` is the path of the list of blocks from the decoder, and `key` and `value` are paths from a block.
+    `layers` limits keys and values to those layers. With `prove=False` the sites are taken on trust, and each must be
+    `(path, view)`, where `view` turns the module's output into a `[B, T, H, d]` view of it.
+    """
+    chosen = None if layers is None else partial(parse_layers, layers)
+    if prove and isinstance(key, str | None) and isinstance(value, str | None):
+        hints = Hints(blocks, (key, value), None, chosen)
+    elif not prove and isinstance(key, tuple) and isinstance(value, tuple):
+        hints = Hints(blocks, (key[0], value[0]), (key[1], value[1]), chosen)
+    else:
+        raise SteeringError("give key and value as paths, or both as (path, view) with prove=False")
+    with _lock:
+        known = _Known.of(stack := decoder(model), hints)
+        if known.found.no_sites and (key or value or chosen):
+            raise _refusal(stack, "keys and values", known.found.no_sites, "name others, or pass prove=False")
+        _known[stack] = known
+
+
+class _Known(NamedTuple):
+    found: Findings
+    hints: Hints
+    modules: dict[str, ref[nn.Module]]  # Those that the findings rest on, by path.
+
+    @classmethod
+    def of(cls, stack: Any, hints: Hints) -> "_Known":
+        found = discover(stack, input_device(stack), _stated(stack.config, "num_hidden_layers"), hints)
+        inner = [f"{found.blocks[layer]}.{place.path}" for layer, both in found.places.items() for place in both]
+        return cls(found, hints, {path: ref(stack.get_submodule(path)) for path in found.blocks + inner})
+
+    def holds(self, stack: Any) -> bool:
+        """Adding or merging an adapter puts other modules in the same places."""
+        try:
+            return all(stack.get_submodule(path) is module() for path, module in self.modules.items())
+        except AttributeError:
+            return False
+
+
+_lock = threading.RLock()
+_known: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
+
+
+def findings(model: Any) -> Findings:
+    stack = decoder(model)
+    with _lock:
+        known = _known.get(stack)
+        if not (known and known.holds(stack)):
+            known = _known[stack] = _Known.of(stack, known.hints if known else Hints())
+    return known.found
 
 
 def decoder(model: Any) -> Any:
     """The stack of text blocks, without an output head or a vision tower."""
-    return _checked(model).get_decoder()
+    found = _checked(model).get_decoder()
+    # In some models `decoder` is the name of the output head.
+    return found if hasattr(found, "config") else model.base_model
 
 
 def configuration(model: Any) -> Any:
@@ -94,28 +173,43 @@ def _checked(model: Any) -> Any:
     return model
 
 
-def geometry(config: Any) -> Geometry:
-    """The shape of a model, from its configuration alone. An unknown family is refused."""
+def input_device(model: Any) -> torch.device:
+    device = next(decoder(model).get_input_embeddings().parameters()).device
+    return torch.device("cpu") if device.type == "meta" else device  # Offloaded weights move the inputs themselves.
+
+
+def geometry(source: Any) -> Geometry:
+    """The shape of a model as it is measured, or of a configuration as it is stated."""
+    if not isinstance(source, nn.Module):
+        return _stated_geometry(source)
+    found = findings(source)
+    if found.places and found.width:
+        return Geometry(len(found.blocks), found.heads, found.head_size, found.width)
+    stated = _stated_geometry(decoder(source).config)
+    heads, size = (found.heads, found.head_size) if found.places else (stated.heads, stated.head_size)
+    return Geometry(len(found.blocks), heads, size, found.width or stated.hidden_size)
+
+
+def _stated_geometry(config: Any) -> Geometry:
+    layers = _stated(config, "decoder_layers", "num_hidden_layers") or 0
+    width, queries = (
+        _stated(config, "hidden_size") or 0,
+        _stated(config, "decoder_attention_heads", "num_attention_heads"),
+    )
+    if not queries:
+        return Geometry(layers, 0, 0, width)
+    heads = _stated(config, "num_key_value_heads") or queries
+    return Geometry(layers, heads, _stated(config, "head_dim") or width // queries, width)
+
+
+def _stated(config: Any, *names: str) -> int | None:
+    """The first of these settings that the text model has as one number."""
     text = config.get_text_config()
-    if text.model_type not in _FAMILIES:
-        raise SteeringError(
-            f"the architecture {config.model_type!r} is not supported; use one of {', '.join(_FAMILIES)}"
-        )
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    return Geometry(text.num_hidden_layers, heads, head_size, text.hidden_size)
-
-
-def sites(model: Any) -> list[LayerSites]:
-    stack = decoder(model)
-    shape = geometry(stack.config)
-    family = _FAMILIES[stack.config.model_type]
-
-    def site(block: nn.Module, path: str, layout: Layout) -> Site:
-        return Site(block.get_submodule(path), lambda output: layout(output, shape.heads, shape.head_size))
-
-    blocks = getattr(stack, family.blocks)[: shape.layers]
-    return [LayerSites(block, site(block, *family.key), site(block, *family.value)) for block in blocks]
+    for name in names:
+        with suppress(RuntimeError):  # The setting differs between layers.
+            if isinstance(value := getattr(text, name, None), int) and value > 0:
+                return value
+    return None
 
 
 def cache_argument(model: Any) -> str:
@@ -125,13 +219,14 @@ def cache_argument(model: Any) -> str:
 
 def takes_own_mask(config: Any, tokens: int) -> bool:
     """A mask of our own needs an attention that takes one, and would override a sliding window."""
-    window = getattr(config, "sliding_window", None) or tokens
-    return config._attn_implementation in ("sdpa", "eager") and tokens <= window
+    window = _stated(config, "sliding_window") or tokens
+    return config.model_type in _TAKE_OWN_MASK and config._attn_implementation in ("sdpa", "eager") and tokens <= window
 
 
 def context_window(model: Any) -> int:
     config = decoder(model).config
-    window, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    window = _stated(config, "max_position_embeddings", "max_seq_len", "max_target_positions") or sys.maxsize
+    rope = vars(config).get("rope_parameters") or {}
     if rope.get("rope_type") in ("yarn", "dynamic"):  # These stretch the window without restating it.
         return max(window, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", window)))
     return window

@@ -7,7 +7,8 @@ from steering import SteeringError, SteeringWarning
 from steering.models.contrasts import learn_contrasts
 from steering.models.moments import learn_moments
 from steering.models.pairs import answer_tokens, read_pairs
-from steering.models.sites import sites
+from steering.models.sites import attention_layers, sites
+from steering.models.survey import miniature
 from steering.models.tiny import FAMILIES, tiny_model
 from steering.reference import Contrast, Moments
 
@@ -28,7 +29,8 @@ PAIRS = [
 def one_by_one(model, tokenizer, profile):
     """Keys and values `[2L, H, N, d]` of the three conditions, from whole texts."""
     conditions, outputs = ([], [], []), {}
-    every = [layer.key for layer in sites(model)] + [layer.value for layer in sites(model)]
+    layers = [sites(model)[layer] for layer in attention_layers(model)]
+    every = [layer.key for layer in layers] + [layer.value for layer in layers]
     for site in every:
         site.module.register_forward_hook(lambda module, _, output: outputs.update({module: output}))
     for pair in PAIRS:
@@ -63,6 +65,14 @@ def test_shared_prefixes_and_batches_give_the_sums_of_the_texts_alone(family, pr
         actual, wanted = torch.cat([getattr(key, name), getattr(value, name)]), getattr(expected, name)
         torch.testing.assert_close(actual, wanted, rtol=0, atol=2e-5 * wanted.abs().max())
     assert key.has_signal[-1].all() and key.has_signal[0].any() == (family == "gpt2")
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "bloom", "gpt_neo"])
+def test_a_model_that_reads_the_order_of_columns_learns_from_each_text_alone(model_type, tokenizer):
+    model = miniature(model_type)
+    expected = Contrast.of(*one_by_one(model, tokenizer, "released")).cross_shift
+    actual = torch.cat([each.cross_shift for each in learn_contrasts(model, tokenizer, PAIRS)])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 * expected.abs().max())
 
 
 def test_learning_runs_each_prefix_once_and_nothing_after_the_last_site(tokenizer):
@@ -129,6 +139,21 @@ def test_class_statistics_equal_the_direct_formula_on_each_text_alone(family, ke
     expected = Moments.of(torch.stack([text.mean(1) for text in states], 1))
     torch.testing.assert_close(vars(learned.moments), vars(expected))
     torch.testing.assert_close(learned.norms / learned.tokens, torch.cat(states, 1).norm(dim=-1).mean(1))
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("pooling", ["mean", "last"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_pooling_takes_the_mean_or_each_texts_own_last_token(causal, pooling, chat, tokenizer):
+    model, texts = miniature("bert", is_decoder=causal).double(), ["the cat sat on a mat", "Ann left", " a dog "]
+    learned = learn_moments(model, tokenizer, {"all": [*texts, ""]}, [1], pooling=pooling, chat=chat)["all"]
+    rows = []
+    for text in texts:
+        read = f"user: {text.strip()}</s>\nassistant:" if chat else text
+        with torch.no_grad():
+            hidden = model(**tokenizer(read, return_tensors="pt"), output_hidden_states=True).hidden_states[2]
+        rows.append(hidden[:, -1] if pooling == "last" else hidden[:, 1:].mean(1))
+    torch.testing.assert_close(vars(learned.moments), vars(Moments.of(torch.stack(rows, 1))))
 
 
 def test_the_statistics_pass_stops_after_the_last_needed_block(tokenizer):

@@ -1,8 +1,7 @@
-"""The site table against what the model itself puts into its KV cache."""
+"""The sites against what the model itself puts into its KV cache."""
 
 import pytest
 import torch
-import transformers
 from transformers import DynamicCache
 
 from steering import SteeringError, encode
@@ -67,14 +66,6 @@ def test_a_block_may_also_return_a_tuple(llama):
 
 def test_the_head_size_and_kv_width_are_not_derived_from_the_hidden_size(llama):
     assert geometry(llama.config) == (4, 2, 16, 48)
-
-
-def test_an_unknown_family_is_refused_by_name(tmp_path):
-    config = transformers.OPTConfig(hidden_size=8, ffn_dim=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=8)
-    config.save_pretrained(tmp_path)
-    for attempt in (lambda: sites(transformers.OPTForCausalLM(config)), lambda: load_model(tmp_path)):
-        with pytest.raises(SteeringError, match="'opt' is not supported"):
-            attempt()
 
 
 def test_yarn_stretches_the_context_window():
