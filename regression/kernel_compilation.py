@@ -15,7 +15,7 @@ import torch
 import triton
 
 from steering.kernels.launches import Launch, add_launch, edit_launch, padded
-from steering.kernels.operations import DTYPES
+from steering.kernels.routes import DTYPES
 
 HEAD_SIZES = (16, 32, 64, 80, 128, 256)
 HIDDEN_SIZES = (576, 2560, 16384)

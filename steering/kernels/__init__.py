@@ -1,7 +1,7 @@
 """The two steering operations: fused Triton kernels on a GPU, plain PyTorch elsewhere."""
 
 from .functions import ccs_add, edit, prism_edit
-from .operations import HeadEdit, VectorAdd
+from .operations import HeadEdit, ScaledEdit, VectorAdd
 from .tokens import Tokens
 
-__all__ = ["HeadEdit", "Tokens", "VectorAdd", "ccs_add", "edit", "prism_edit"]
+__all__ = ["HeadEdit", "ScaledEdit", "Tokens", "VectorAdd", "ccs_add", "edit", "prism_edit"]

@@ -91,19 +91,30 @@ def _instances(device: int) -> int:
 
 
 def edit_launch(x: Tensor, places: Tensor, heads: Tensor, matrices: Tensor) -> Launch:
+    return _edit_launch(x, places, places.shape[1], heads, matrices, scaled=False)
+
+
+def scaled_edit_launch(x: Tensor, gains: Tensor, heads: Tensor, matrices: Tensor) -> Launch:
+    """The grid covers all tokens, whatever `gains [B, T]` holds; those with a gain of zero are not read."""
+    return _edit_launch(x, gains, gains.numel(), heads, matrices, scaled=True)
+
+
+def _edit_launch(x: Tensor, tokens: Tensor, count: int, heads: Tensor, matrices: Tensor, *, scaled: bool) -> Launch:
     """A few long-lived programs for each head, so that each loads its matrix once and streams tokens past it."""
-    size, count, head_count = x.shape[3], places.shape[1], heads.shape[0]
+    size, head_count = x.shape[3], heads.shape[0]
     width, rows, depth, warps, stages = _edit_tiling(size, x.dtype)
     blocks = -(-count // rows)
     steps = -(-blocks // max(1, _instances(x.get_device()) // head_count))
-    arguments = (x, places, heads, matrices, count, head_count, steps, *x.stride(), size, width, rows, depth)
+    constants = size, width, rows, depth, scaled
+    arguments = (x, tokens, heads, matrices, count, x.shape[1], head_count, steps, *x.stride(), *constants)
     return Launch(edit_program, head_count * -(-blocks // steps), arguments, warps, stages)
 
 
-def add_launch(hidden: Tensor, steered: Tensor, step: Tensor) -> Launch:
+def add_launch(hidden: Tensor, steered: Tensor, step: Tensor, gains: Tensor | None = None) -> Launch:
     """`hidden` is `[tokens, d]`. A program holds whole rows in registers, so it reads each once."""
     count, size = hidden.shape
     width = padded(size)
     rows, warps = max(1, 2048 // width), min(32, max(4, width // 512))
-    arguments = (hidden, steered, step, count, *hidden.stride(), size, width, rows)
+    constants = size, width, rows, gains is not None
+    arguments = (hidden, steered, step, step if gains is None else gains, count, *hidden.stride(), *constants)
     return Launch(add_program, -(-count // rows), arguments, warps)

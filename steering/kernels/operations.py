@@ -1,19 +1,12 @@
 """Each operation chooses its route for each tensor: Triton on a GPU, and otherwise plain PyTorch."""
 
-from functools import cache
-from importlib.util import find_spec
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from ..errors import SteeringError
+from .operators import BLOCK, live_heads, scaled_add, scaled_edit
+from .routes import MAX_HEAD_SIZE, launched, launches, needs_gradient, require_kernel, wide
 from .tokens import Tokens, send
-
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-MAX_HEAD_SIZE = 256
-# Tokens that plain PyTorch gathers at a time: few enough to stay in the cache until they are written back.
-_BLOCK = 512
 
 
 class HeadEdit:
@@ -31,37 +24,31 @@ class HeadEdit:
         if not self._has_work(x, tokens):
             return
         if _is_traced(x, self._matrix):
-            self._dense(x, tokens)
-        elif _has_kernels(x) and self._size <= MAX_HEAD_SIZE:
-            self._launch(x, tokens)
-        else:
+            self._traceable(x, tokens)
+        elif self._size > MAX_HEAD_SIZE or not launched(x, self._launch, x, tokens):
             self._gathered(x, tokens)
 
     def fused(self, x: Tensor, tokens: Tokens) -> None:
         """By the Triton kernel, which is interpreted if `x` is on the CPU."""
-        _require_kernel(x, self._matrix)
-        if self._size > MAX_HEAD_SIZE:
-            raise NotImplementedError(f"the kernel serves head sizes up to {MAX_HEAD_SIZE}")
+        require_kernel(x, self._matrix, self._size)
         if self._has_work(x, tokens):
             self._launch(x, tokens)
 
     def _launch(self, x: Tensor, tokens: Tokens) -> None:
-        launches, device = _launches(), x.device
-        heads, matrices = self._operands(device, x.dtype, launches.padded(self._size))
-        launches.edit_launch(x, tokens.on(device), heads, matrices).run()
+        heads, matrices = self._operands(x.device, x.dtype, launches().padded(self._size))
+        launches().edit_launch(x, tokens.on(x.device), heads, matrices).run()
 
     def _gathered(self, x: Tensor, tokens: Tokens) -> None:
-        heads, matrices = self._operands(x.device, _wide(x), self._size)
-        for rows, columns in tokens.on(x.device).split(_BLOCK, 1):
+        heads, matrices = self._operands(x.device, wide(x.dtype), self._size)
+        for rows, columns in tokens.on(x.device).split(BLOCK, 1):
             place = rows, columns, heads[:, None]
             picked = x[place].to(matrices.dtype)
             x[place] = torch.baddbmm(picked, picked, matrices).to(x.dtype)
 
-    def _dense(self, x: Tensor, tokens: Tokens) -> None:
+    def _traceable(self, x: Tensor, tokens: Tokens) -> None:
         """With no shape that depends on the mask, and nothing kept for later calls, so that it can be traced."""
-        wide = x.to(_wide(x), copy=True)
-        edited = wide + torch.einsum("hij,bthj->bthi", self._matrix.to(wide), wide)
-        x.copy_(torch.where(tokens.mask.to(x.device)[..., None, None], edited, wide))
+        matrices = self._matrix[None].to(x.device)
+        scaled_edit(x, tokens.mask[None].to(x.device, wide(x.dtype)), live_heads(matrices), matrices)
 
     def _has_work(self, x: Tensor, tokens: Tokens) -> bool:
         """Refuses shapes that do not fit, as the kernel has no bounds to stop it."""
@@ -81,79 +68,76 @@ class HeadEdit:
         return self._prepared[key]
 
 
+class ScaledEdit:
+    """`x += Σ gains[k]·M[k]·x` in place on a strided `[B, T, H, d]` view, for `M [K, H, d, d]`."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        self._matrices = matrices
+        self._prepared: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, x: Tensor, gains: Tensor) -> None:
+        """`gains` is `[K, B, T]`."""
+        if gains.shape[:1] + x.shape != gains.shape + self._matrices.shape[1:3] or len(gains) != len(self._matrices):
+            raise SteeringError(
+                f"activations {list(x.shape)} do not fit gains {list(gains.shape)} and matrices "
+                f"{list(self._matrices.shape)}; they must be [B, T, H, d], [K, B, T] and [K, H, d, d]"
+            )
+        if x.device not in self._prepared or self._matrices.requires_grad:
+            with torch.inference_mode(False):  # A later call may need gradients.
+                matrices = send(self._matrices.to(wide(x.dtype)), x.device)
+                self._prepared[x.device] = live_heads(matrices), matrices
+        scaled_edit(x, gains.to(x.device), *self._prepared[x.device])
+
+
 class VectorAdd:
     """`h + α‖h‖·v/‖v‖` on every token of `[..., d]`, as a new tensor."""
 
-    def __init__(self, vector: Tensor, alpha: float) -> None:
+    def __init__(self, vector: Tensor, alpha: float | Tensor) -> None:
         if not vector.any():
             raise SteeringError("the steering vector is zero, so it has no direction; learn from classes that differ")
         vector = vector.cpu().double()
-        self._step = alpha * vector / vector.norm()
+        self.step = alpha * vector / vector.norm()
         self._prepared: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        traced = _is_traced(hidden, self._step)
-        if not traced and _has_kernels(hidden):
-            return self.fused(hidden)
+    def __call__(self, hidden: Tensor, gains: Tensor | None = None) -> Tensor:
+        """`gains [...]`, on the device of `hidden`, multiplies α for each token."""
         self._check_shapes(hidden)
-        wide = hidden.to(_wide(hidden))
-        step = self._step.to(wide) if traced else self._operand(hidden)
-        return torch.addcmul(wide, wide.norm(dim=-1, keepdim=True), step).to(hidden.dtype)
+        if _is_traced(hidden, self.step):
+            step = self.step.to(hidden.device, wide(hidden.dtype))
+            return scaled_add(hidden, step.new_ones(hidden.shape[:-1]) if gains is None else gains, step)
+        if gains is not None:
+            return scaled_add(hidden, gains, self._operand(hidden))
+        steered = hidden.new_empty(hidden.shape)
+        if launched(hidden, self._launch, hidden, steered):
+            return steered
+        before = hidden.to(wide(hidden.dtype))
+        return torch.addcmul(before, before.norm(dim=-1, keepdim=True), self._operand(hidden), out=steered)
 
     def fused(self, hidden: Tensor) -> Tensor:
         """By the Triton kernel, which is interpreted if `hidden` is on the CPU."""
-        _require_kernel(hidden, self._step)
+        require_kernel(hidden, self.step)
         self._check_shapes(hidden)
         steered = hidden.new_empty(hidden.shape)
-        if hidden.numel():
-            _launches().add_launch(hidden.reshape(-1, hidden.shape[-1]), steered, self._operand(hidden)).run()
+        self._launch(hidden, steered)
         return steered
 
+    def _launch(self, hidden: Tensor, steered: Tensor) -> None:
+        if hidden.numel():
+            launches().add_launch(hidden.reshape(-1, hidden.shape[-1]), steered, self._operand(hidden)).run()
+
     def _check_shapes(self, hidden: Tensor) -> None:
-        if hidden.shape[-1:] != self._step.shape:
+        if hidden.shape[-1:] != self.step.shape:
             raise SteeringError(
-                f"activations {list(hidden.shape)} do not fit a vector {list(self._step.shape)}; "
+                f"activations {list(hidden.shape)} do not fit a vector {list(self.step.shape)}; "
                 "they must be [..., d] and [d]"
             )
 
     def _operand(self, hidden: Tensor) -> Tensor:
-        if (key := (hidden.device, _wide(hidden))) not in self._prepared:
-            self._prepared[key] = send(self._step.to(_wide(hidden)), hidden.device)
+        if (key := (hidden.device, wide(hidden.dtype))) not in self._prepared:
+            with torch.inference_mode(False):  # A later call may need the gradient of its gains.
+                self._prepared[key] = send(self.step.detach().to(wide(hidden.dtype)), hidden.device)
         return self._prepared[key]
 
 
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
-
-
-def _needs_gradient(x: Tensor, operand: Tensor) -> bool:
-    return torch.is_grad_enabled() and (x.requires_grad or operand.requires_grad)
-
-
 def _is_traced(x: Tensor, operand: Tensor) -> bool:
-    return torch.compiler.is_compiling() or _needs_gradient(x, operand)
-
-
-def _has_kernels(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype in DTYPES and _is_supported(x.get_device())
-
-
-@cache
-def _is_supported(gpu: int) -> bool:
-    """Triton is built for Linux, and for Ampere or newer."""
-    return find_spec("triton") is not None and torch.cuda.get_device_capability(gpu) >= (8, 0)
-
-
-def _require_kernel(x: Tensor, operand: Tensor) -> None:
-    if x.dtype not in DTYPES:
-        raise NotImplementedError(f"the kernels serve float32, float16 and bfloat16, not {x.dtype}")
-    if _needs_gradient(x, operand):
-        raise NotImplementedError("the kernels have no gradient")
-
-
-@cache
-def _launches() -> ModuleType:
-    """Triton is imported on first use."""
-    from . import launches
-
-    return launches
+    return torch.compiler.is_compiling() or needs_gradient(x, operand)

@@ -1,12 +1,13 @@
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
-from steering import SteeringError, kernels, reference
-from steering.kernels import HeadEdit, Tokens, VectorAdd
+from steering import SteeringError, SteeringWarning, kernels, reference
+from steering.kernels import HeadEdit, ScaledEdit, Tokens, VectorAdd
 from steering.ports import load_port
 
 pytest.importorskip("triton")
@@ -43,7 +44,8 @@ def launched(monkeypatch):
 @pytest.fixture
 def cpu_as_gpu(monkeypatch):
     """Sends CPU tensors down the route that CUDA tensors take."""
-    monkeypatch.setattr(kernels.operations, "_has_kernels", lambda x: x.dtype in kernels.operations.DTYPES)
+    monkeypatch.setattr(kernels.routes, "has_kernels", lambda x: x.dtype in kernels.routes.DTYPES)
+    monkeypatch.setattr(kernels.routes, "_triton_failed", False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -145,6 +147,63 @@ def test_both_trace_as_one_graph():
     compiled = torch.compile(steer, backend="aot_eager", fullgraph=True)
     for each in (mask, ~mask):
         torch.testing.assert_close(compiled(x, Tokens(each)), steer(x, Tokens(each)))
+
+
+def scaled(x, gains, matrices):
+    x = x.clone()
+    ScaledEdit(matrices)(x, gains)
+    return x
+
+
+@pytest.mark.parametrize("triton", [False, True])
+@pytest.mark.parametrize(("size", "dtype"), [(24, torch.float32), (24, torch.float16), (256, torch.float16)])
+def test_each_token_may_have_its_own_gain(size, dtype, triton, launched, request):
+    if triton:
+        request.getfixturevalue("cpu_as_gpu")
+    x, mask, matrix = inputs(size, dtype=dtype)
+    gains, matrix = mask * torch.linspace(-2, 1, 14).view(2, 7), matrix.to(dtype).float()
+    hidden, vector, wide = x[:, :, 0].clone(), matrix[0, 0], x.double()
+    expected = (wide + gains[..., None, None] * (exact(wide, mask, matrix) - wide)).to(dtype)
+    for each in (x, expected):
+        each[~mask], each[:, :, 1] = torch.inf, torch.inf  # Any product with these would be NaN.
+    torch.testing.assert_close(scaled(x, gains[None], matrix[None]), expected)
+    expected = reference.ccs_add(hidden.double(), vector.double(), alpha=0.2 * gains[..., None])
+    torch.testing.assert_close(VectorAdd(vector, 0.2)(hidden, gains), expected.to(dtype))
+    assert len(launched) == 2 * triton
+
+
+def test_the_operators_are_registered_rightly():
+    x, mask, matrix = inputs()
+    gains = mask.float()
+    torch.library.opcheck(torch.ops.steering.edit, (x, gains[None], torch.tensor([0, -1, 2]), matrix[None], False))
+    torch.library.opcheck(torch.ops.steering.add, (x[:, :, 0], gains, matrix[0, 0], False))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [RuntimeError("Failed to find C compiler."), subprocess.CalledProcessError(1, ["gcc"]), ImportError("libcuda.so")],
+)
+def test_where_triton_cannot_build_there_is_one_warning_and_plain_pytorch(error, cpu_as_gpu, monkeypatch):
+    from steering.kernels.launches import Launch
+
+    monkeypatch.setattr(Launch, "run", run := Mock(side_effect=error))
+    x, mask, matrix = inputs()
+    expected, added = exact(x, mask, matrix), reference.ccs_add(x, matrix[0, 0], alpha=0.2)
+    uses = [
+        (lambda: edited(x, mask, matrix), expected),
+        (lambda: scaled(x, mask[None].float(), matrix[None]), expected),
+        (lambda: VectorAdd(matrix[0, 0], 0.2)(x), added),
+        (lambda: VectorAdd(matrix[0, 0], 0.2)(x, torch.ones(x.shape[:-1])), added),
+    ]
+    for first in uses:
+        monkeypatch.setattr(kernels.routes, "_triton_failed", False)
+        with pytest.warns(SteeringWarning, match="C compiler and Python's headers") as warned:
+            for use, result in [first, *uses]:
+                torch.testing.assert_close(use(), result)
+        assert len(warned) == 1
+    assert run.call_count == len(uses)
+    with pytest.raises(type(error)):  # The checks of the kernels must not pass on plain PyTorch.
+        kernels.edit(x, mask, matrix)
 
 
 def test_misfits_are_refused_before_any_launch(launched):
