@@ -15,6 +15,7 @@ class _Claim(NamedTuple):
     stack: nn.Module
     thread: int
     purpose: str
+    eager: bool
 
 
 _lock = threading.Lock()
@@ -23,19 +24,19 @@ _eager = ExitStack()
 
 
 @contextmanager
-def claim(stack: nn.Module, purpose: str, *, joins: tuple[str, ...] = ()) -> Iterator[None]:
+def claim(stack: nn.Module, purpose: str, *, joins: tuple[str, ...] = (), eager: bool = True) -> Iterator[None]:
     """Reserve a decoder for hooks. Only claims of the same thread, for a purpose in `joins`, may be open on it.
 
-    Compiled code does not notice hooks that come or go, so it runs eagerly while any claim is open.
+    Compiled code does not notice hooks that come or go, so it runs eagerly while an `eager` claim is open.
     """
-    mine = _Claim(stack, threading.get_ident(), purpose)
+    mine = _Claim(stack, threading.get_ident(), purpose, eager)
     with _lock:
         for other in _claims:
             if other.stack is stack and other.thread != mine.thread:
                 raise SteeringError(f"another thread is {other.purpose} on this model; take turns, or load a copy")
             if other.stack is stack and other.purpose not in joins:
                 raise SteeringError(f"this thread is already {other.purpose} on this model; leave that block first")
-        if not _claims:
+        if eager and not any(other.eager for other in _claims):
             _eager.enter_context(torch.compiler.set_stance("force_eager"))
         _claims.append(mine)
     try:
@@ -43,5 +44,5 @@ def claim(stack: nn.Module, purpose: str, *, joins: tuple[str, ...] = ()) -> Ite
     finally:
         with _lock:
             _claims.remove(mine)
-            if not _claims:
+            if eager and not any(other.eager for other in _claims):
                 _eager.close()

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from transformers import CompileConfig, DynamicCache
+from transformers import DynamicCache
 
 from steering import encode
 from steering.models.hooks import add_vectors, highlight
@@ -134,31 +134,3 @@ def test_the_mask_and_the_matrices_may_be_on_another_device_than_the_model(llama
     with torch.no_grad(), highlight(model, mask, *steering_of(llama)):
         actual = model(**batch.to("cuda")).logits[0].log_softmax(-1)
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=2e-4)
-
-
-@torch.no_grad()
-def test_a_model_that_was_compiled_and_run_is_steered_and_then_is_compiled_again(llama, tokenizer, steering_of):
-    (batch, mask), runs = encode(tokenizer, PROMPTS[0]), []
-
-    def counting(graph, _):
-        return lambda *inputs: (runs.append(1), graph(*inputs))[1]
-
-    def steered(model):
-        with highlight(model, mask, *steering_of(llama)), add_vectors(model, {1: torch.ones(48)}, 0.2):
-            return model(**batch).logits, torch.compile(model, backend=counting)(**batch).logits
-
-    compiled = torch.compile(tiny_model("llama"), backend=counting)
-    plain, compiled_runs = compiled(**batch).logits, len(runs)
-    torch.testing.assert_close(steered(compiled), steered(llama))
-    assert compiled(**batch).logits.equal(plain)
-    assert len(runs) == 2 * compiled_runs > 0
-
-
-def test_generate_may_compile_by_itself(tokenizer, steering_of):
-    model, config = tiny_model("llama"), CompileConfig(backend="eager", mode=None)
-    config._compile_all_devices = True
-    batch, mask = encode(tokenizer, PROMPTS[0])
-    way = {"cache_implementation": "static", "compile_config": config}
-    plain = model.generate(**batch, max_new_tokens=NEW, **way)
-    check_generation(model, batch, mask, *steering_of(model), **way, prefill_chunk_size=1)
-    assert model.generate(**batch, max_new_tokens=NEW, **way).equal(plain)

@@ -1,6 +1,10 @@
 """Steering is applied or it says so, and leaves nothing behind."""
 
+import copy
+import inspect
+import io
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Barrier
 
 import pytest
@@ -8,9 +12,11 @@ import torch
 from transformers import DynamicCache
 
 from steering import SteeringError, SteeringWarning, encode, learn_prism
+from steering.kernels import HeadEdit
 from steering.models.hooks import add_vectors, highlight
 from steering.models.sites import sites
 from steering.models.tiny import tiny_model
+from steering.reference import ccs_add
 
 pytestmark = pytest.mark.filterwarnings("error::steering.SteeringWarning")
 
@@ -23,7 +29,16 @@ def prompt(tokenizer):
 
 
 def hooked(model):
-    return [name for name, module in model.named_modules() if module._forward_hooks or module._forward_pre_hooks]
+    """The modules that have a hook, or a method of their own."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if module._forward_hooks or any(inspect.isfunction(getattr(type(module), each, None)) for each in vars(module))
+    ]
+
+
+def attributes(model):
+    return [set(vars(module)) for module in model.modules()]
 
 
 @pytest.mark.parametrize("failure", [KeyError, KeyboardInterrupt])
@@ -41,12 +56,67 @@ def test_hooks_come_off_after_an_exception_in_the_model(failure, prompt, matrice
     assert model(**batch).logits.equal(plain)
 
 
-def test_only_a_call_with_highlights_hooks_layers_and_only_those_that_are_not_gated(prompt, matrices):
-    model, (batch, mask), seen = tiny_model("llama"), prompt, []
-    model.model.norm.register_forward_hook(lambda *_: seen.append([name for name in hooked(model) if "attn" in name]))
-    with highlight(model, mask, matrices(model, [1]) | {2: torch.zeros(2, 16, 16)}):
-        model.generate(**batch, max_new_tokens=3)
-    assert seen == [["model.layers.1.self_attn.k_proj"], [], []]
+def test_only_a_call_with_highlights_edits_layers_and_only_those_that_are_not_gated(
+    llama, prompt, matrices, monkeypatch
+):
+    (batch, mask), lengths = prompt, []
+    monkeypatch.setattr(HeadEdit, "__call__", lambda edit, x, tokens: lengths.append(x.shape[1]))
+    with highlight(llama, mask, matrices(llama, [1]) | {2: torch.zeros(2, 16, 16)}):
+        llama.generate(**batch, max_new_tokens=3)
+    assert lengths == [mask.shape[1]]
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_made_inside_the_block_is_not_steered(duplicate, prompt, matrices):
+    model, (batch, mask) = tiny_model("llama"), prompt
+    plain, names = pickled(model)(**batch).logits, attributes(model)
+    with highlight(model, mask, matrices(model)), add_vectors(model, {1: VECTOR}, 0.2):
+        twin, layer = duplicate(model), duplicate(sites(model)[1].block)
+        steered = model(**batch).logits
+        assert twin(**batch).logits.equal(plain) and not steered.allclose(plain)
+    assert not hooked(twin) and not hooked(layer) and attributes(twin) == names
+    with highlight(twin, mask, matrices(twin)), add_vectors(twin, {1: VECTOR}, 0.2):
+        assert twin(**batch).logits.equal(steered)
+
+
+def test_a_copy_of_a_layer_with_a_parametrization_is_not_steered(prompt, matrices):
+    model, (batch, mask) = tiny_model("llama"), prompt
+    torch.nn.utils.parametrizations.weight_norm(model.model.layers[0].self_attn.k_proj)
+    plain = model(**batch).logits
+    with highlight(model, mask, matrices(model)):
+        twin = copy.deepcopy(model)
+        model(**batch)
+    assert not hooked(twin) and twin(**batch).logits.equal(plain)
+
+
+def test_a_method_that_was_kept_or_wrapped_inside_the_block_stops_steering_with_it(prompt, matrices):
+    model, (batch, mask) = tiny_model("llama"), prompt
+    plain, block = model.generate(**batch, max_new_tokens=3), sites(model)[1].block
+    with highlight(model, mask, matrices(model)), add_vectors(model, {1: VECTOR}, 1):
+        generate = model.generate
+        block.forward = theirs = partial(block.forward)
+        assert not generate(**batch, max_new_tokens=3).equal(plain)
+    assert block.forward is theirs and generate(**batch, max_new_tokens=3).equal(plain)
+
+
+def test_at_one_block_the_innermost_vector_comes_first_and_blocks_may_end_in_any_order(llama, prompt):
+    def state():
+        return llama(**prompt[0], output_hidden_states=True).hidden_states[2]
+
+    plain, outer, inner = state(), add_vectors(llama, {1: VECTOR}, 0.5), add_vectors(llama, {1: VECTOR.flip(0)}, 2)
+    outer.__enter__(), inner.__enter__()
+    both = state()
+    outer.__exit__(None, None, None)
+    alone = state()
+    inner.__exit__(None, None, None)
+    torch.testing.assert_close(alone, ccs_add(plain, VECTOR.flip(0), alpha=2))
+    torch.testing.assert_close(both, ccs_add(alone, VECTOR, alpha=0.5))
+    assert state().equal(plain)
 
 
 WRONG_MASKS = {

@@ -57,9 +57,10 @@ def test_a_vector_is_added_to_every_token_of_the_named_blocks_output(family, tin
 
 def test_a_block_may_also_return_a_tuple(llama):
     block, hidden, vector = sites(llama)[1].block, torch.ones(1, 2, 48), torch.linspace(-1, 2, 48)
-    with pytest.MonkeyPatch.context() as patch, add_vectors(llama, {1: vector}, 0.3):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(block), "forward", lambda given: (given, "weights"))
-        steered, rest = block(hidden)
+        with add_vectors(llama, {1: vector}, 0.3):
+            steered, rest = block(hidden)
     torch.testing.assert_close(steered, ccs_add(hidden, vector, alpha=0.3))
     assert rest == "weights"
 
