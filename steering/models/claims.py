@@ -46,3 +46,24 @@ def claim(stack: nn.Module, purpose: str, *, joins: tuple[str, ...] = (), eager:
             _claims.remove(mine)
             if eager and not any(other.eager for other in _claims):
                 _eager.close()
+
+
+class _Pause(threading.local):
+    is_on = False
+
+
+_pause = _Pause()
+
+
+@contextmanager
+def unsteered() -> Iterator[None]:
+    """This thread's eager calls pass the open blocks by, so that a measurement sees the model alone."""
+    before, _pause.is_on = _pause.is_on, True
+    try:
+        yield
+    finally:
+        _pause.is_on = before
+
+
+def is_unsteered() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and _pause.is_on

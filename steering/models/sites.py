@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SteeringError
+from .claims import unsteered
 from .discovery.findings import Findings, Hints, discover
 from .layers import Layers, parse_layers
 
@@ -131,7 +132,8 @@ class _Known(NamedTuple):
 
     @classmethod
     def of(cls, stack: Any, hints: Hints) -> "_Known":
-        found = discover(stack, input_device(stack), _stated(stack.config, "num_hidden_layers"), hints)
+        with unsteered():
+            found = discover(stack, input_device(stack), _stated(stack.config, "num_hidden_layers"), hints)
         inner = [f"{found.blocks[layer]}.{place.path}" for layer, both in found.places.items() for place in both]
         return cls(found, hints, {path: ref(stack.get_submodule(path)) for path in found.blocks + inner})
 

@@ -20,6 +20,7 @@ from ...errors import SteeringError
 from ...kernels import Tokens
 from ...kernels.routes import is_capturing, wide
 from ...kernels.tokens import send
+from ..claims import is_unsteered
 from .buffers import buffers_of
 from .calls import DIRECT, PACKED, Thread, Threads, cache_of, inputs_of, is_packed, virtual_tokens
 from .covers import Covers, Method
@@ -125,7 +126,7 @@ class _Wiring:
 
         @wraps(inner, updated=())
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if not link.steerers:
+            if not link.steerers or is_unsteered():
                 return inner(*args, **kwargs)
             thread, given = threads.current, dict(zip(names, args, strict=False)) | kwargs
             if is_dynamo_compiling():
@@ -247,7 +248,7 @@ def _adding(inner: Method, part: BlockAdd, threads: Threads, link: _Link, index:
     @wraps(inner, updated=())
     def forward(*args: Any, **kwargs: Any) -> Any:
         output = inner(*args, **kwargs)
-        if not link.steerers:
+        if not link.steerers or is_unsteered():
             return output
         refuse_checkpointing(part.module)
         chosen = None if (every := threads.current.chosen) is None else every[index]
