@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .methods.ccs.artifact import Ccs, learn_ccs
     from .methods.prism.artifact import Prism, learn_prism
     from .methods.seka import Seka, learn_seka
+    from .models.sites import name_sites
     from .models.spans import encode
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "learn_prism",
     "learn_seka",
     "load",
+    "name_sites",
 ]
 
 # Imported on first use, so that `steering --help` and the pytest plugin do not wait for torch.
@@ -36,6 +38,7 @@ _HOMES = {
     "learn_prism": ".methods.prism.artifact",
     "learn_seka": ".methods.seka",
     "load": ".artifacts.loading",
+    "name_sites": ".models.sites",
 }
 
 

@@ -16,6 +16,7 @@ from .inspect import inspect
 from .learn import learn
 from .options import Deferred
 from .schema import schema
+from .sites import sites
 from .verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,6 +27,7 @@ app.command(cls=Deferred)(generate)
 app.command()(inspect)
 app.command()(export)
 app.command()(schema)
+app.command()(sites)
 for entry in entry_points(group="steering.commands"):
     app.command(entry.name)(entry.load())
 

@@ -1,25 +1,26 @@
 """Our own implementation as a port: what `steering verify` checks when it is given no other."""
 
-from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from .. import reference
+from ..engines.as_port import EnginePort
+from ..engines.transformers import TransformersEngine
 from ..kernels.port import add_kernel, edit_kernel
 from ..methods.ccs.artifact import learn_ccs
 from ..methods.prism.artifact import learn_prism
-from ..models.hooks import add_vectors, highlight
 from ..models.spans import encode
-from .decoding import Decoding, Matrices, open_model
+from .decoding import open_model
 
 
-class ReferencePort(Decoding):
+class ReferencePort(EnginePort):
     precision, families = "float32", "all"
     edit_kernel, add_kernel = staticmethod(edit_kernel), staticmethod(add_kernel)
 
     def __init__(self, profile: reference.Profile = "released") -> None:
+        super().__init__(lambda name: TransformersEngine(*open_model(name)))
         self.profile = profile
 
     def prism_fit(
@@ -57,14 +58,6 @@ class ReferencePort(Decoding):
         named = {str(index): texts for index, texts in enumerate(classes)}
         ccs = learn_ccs(*open_model(model), named, target=str(target), layer=layer, k=k, r=r)
         return ccs.vector.numpy(), reference.ccs_solve(ccs.moments, target=target, k=k, r=r)[1].numpy()
-
-    def highlighting(
-        self, model: Any, mask: torch.Tensor, keys: Matrices, values: Matrices
-    ) -> AbstractContextManager[None]:
-        return highlight(model, mask, keys, values)
-
-    def adding(self, model: Any, vector: torch.Tensor, layer: int, alpha: float) -> AbstractContextManager[None]:
-        return add_vectors(model, {layer: vector}, alpha)
 
 
 released, paper = ReferencePort("released"), ReferencePort("paper")

@@ -1,8 +1,7 @@
-"""The site table against what the model itself puts into its KV cache."""
+"""The sites against what the model itself puts into its KV cache."""
 
 import pytest
 import torch
-import transformers
 from transformers import DynamicCache
 
 from steering import SteeringError, encode
@@ -58,23 +57,16 @@ def test_a_vector_is_added_to_every_token_of_the_named_blocks_output(family, tin
 
 def test_a_block_may_also_return_a_tuple(llama):
     block, hidden, vector = sites(llama)[1].block, torch.ones(1, 2, 48), torch.linspace(-1, 2, 48)
-    with pytest.MonkeyPatch.context() as patch, add_vectors(llama, {1: vector}, 0.3):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(block), "forward", lambda given: (given, "weights"))
-        steered, rest = block(hidden)
+        with add_vectors(llama, {1: vector}, 0.3):
+            steered, rest = block(hidden)
     torch.testing.assert_close(steered, ccs_add(hidden, vector, alpha=0.3))
     assert rest == "weights"
 
 
 def test_the_head_size_and_kv_width_are_not_derived_from_the_hidden_size(llama):
     assert geometry(llama.config) == (4, 2, 16, 48)
-
-
-def test_an_unknown_family_is_refused_by_name(tmp_path):
-    config = transformers.OPTConfig(hidden_size=8, ffn_dim=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=8)
-    config.save_pretrained(tmp_path)
-    for attempt in (lambda: sites(transformers.OPTForCausalLM(config)), lambda: load_model(tmp_path)):
-        with pytest.raises(SteeringError, match="'opt' is not supported"):
-            attempt()
 
 
 def test_yarn_stretches_the_context_window():
