@@ -66,7 +66,9 @@ class OnModel(Scenario):
     def fitted(self, port: Port) -> Self:
         case, plain = super().fitted(port), OnModel()
         if port.model:
-            return replace(case, **{each.name: each.default for each in fields(OnModel) if each.name != "seed"})
+            return replace(
+                case, **{each.name: getattr(plain, each.name) for each in fields(OnModel) if each.name != "seed"}
+            )
         family, size = case.family, case.head_size
         size += size % 2 * (family not in _UNGROUPED)  # Where RoPE turns the whole head, it turns pairs.
         return replace(

@@ -141,7 +141,7 @@ class Oracle:
         )
 
     @torch.no_grad()
-    def _forward(self, ids: Tensor, visit: Visit = lambda _, *both: both, **inputs: Any) -> Tensor:  # type: ignore[assignment, misc]
+    def _forward(self, ids: Tensor, visit: Visit = lambda _, *both: both, **inputs: Any) -> Tensor:
         cache = _VisitedCache(config=self.network.config)
         cache.visit = visit
         name = "cache" if "cache" in inspect.signature(self.network.forward).parameters else "past_key_values"

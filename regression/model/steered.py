@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -37,7 +37,8 @@ class Answer:
     arguments: Arguments
 
     def __post_init__(self) -> None:
-        self.tokens, answer = None, self.port.call(self.function, self.model.path, **self.arguments)
+        self.tokens: Any = None
+        answer = self.port.call(self.function, self.model.path, **self.arguments)
         if self.function == "prism_generate":
             # The port's own tokens are scored, so a near tie between two continuations cannot raise an alarm.
             self.tokens, self.actual = answer[0].astype(int), answer[1]

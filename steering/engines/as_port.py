@@ -20,7 +20,7 @@ class EnginePort:
     """The port functions that run a model. A subclass may add others, and declare `precision` and `unsupported`."""
 
     def __init__(self, open_engine: Callable[[str], Engine]) -> None:
-        self.engine = lru_cache(maxsize=3)(open_engine)
+        self.engine = lru_cache(maxsize=128)(open_engine)
 
     def prism_logits(
         self, model: str, *arrays: np.ndarray, gain_k: float, gain_v: float, layers: list[int], **decoding: Any

@@ -49,7 +49,7 @@ def summary(verdict: Verdict) -> Text:
     seed = "" if verdict.seed is None else f", seed {verdict.seed}"
     text = Text(printable(f"{verdict.port}: profile {verdict.profile}, {verdict.precision}{seed}\n"))
     lines = verdict.lines
-    id_width, status_width = (max((len(line[at]) for line in lines), default=0) for at in (0, 2))
+    id_width, status_width = (max((len(str(line[at])) for line in lines), default=0) for at in (0, 2))
     for line in lines:
         text.append(f"{printable(line.id):{id_width}}  ").append(f"{line.status:{status_width}}", _STYLES[line.status])
         uncovered = line.status == "not covered"
