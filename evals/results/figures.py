@@ -39,10 +39,14 @@ def figures(results: Results, task: str, samples: dict[str, list[Sample]]) -> di
     }
 
 
-def _curve(axes: Axes, name: str, at: list[float], rows: list[Row]) -> None:
-    """With its intervals. A fraction is drawn in percent, and a logarithm as its power."""
+def _edges(rows: list[Row]) -> np.ndarray:
+    """Values, lows and highs. A fraction is drawn in percent, and a logarithm as its power."""
     edges = np.array([(row.value, row.low, row.high) for row in rows], dtype=float).T
-    value, low, high = 100 * edges if rows[0].is_fraction else np.exp(edges)
+    return 100 * edges if rows[0].is_fraction else np.exp(edges)
+
+
+def _curve(axes: Axes, name: str, at: list[float], rows: list[Row]) -> None:
+    value, low, high = _edges(rows)
     colour, line = ("black", "--") if name == BASELINE else (None, "-")
     (drawn,) = axes.plot(at, value, color=colour, linestyle=line, marker="o", markersize=4, label=name)
     axes.vlines(at, low, high, color=drawn.get_color(), alpha=0.25)
@@ -67,10 +71,11 @@ def _over_alpha(curves: Curves, rows: dict[tuple[str, str], Row]) -> Figure:
     figure = Figure(figsize=(3.7 * len(metrics), 3.3), layout="constrained")
     for axes, metric in zip(figure.subplots(1, len(metrics)), metrics, strict=True):
         for name, labels in curves.items():
-            # The baseline has no α, so it runs across.
-            alphas = sorted({0.0}.union(*curves.values()) if name == BASELINE else labels)
-            own = [rows[labels.get(alpha, name), metric] for alpha in alphas]
-            _curve(axes, name, alphas, own)
+            own = [rows[labels[alpha], metric] for alpha in sorted(labels)]
+            if name == BASELINE:
+                axes.axhline(_edges(own)[0, 0], color="black", linestyle="--", linewidth=1, label=name)
+            else:
+                _curve(axes, name, sorted(labels), own)
         axes.set(xlabel="α", ylabel=_AXES[metric], yscale="linear" if own[0].is_fraction else "log")
     figure.legend(*axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=4)
     return figure

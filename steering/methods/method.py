@@ -36,8 +36,9 @@ class Options(BaseModel):
             return cls(**values)
         except ValidationError as error:
             problem = error.errors()[0]
-            name, rule = problem["loc"][0], re.sub(r"^\w+ should", "it must", problem["msg"])
-            raise SteeringError(f"{name} is {values.get(str(name), 'missing')}; {rule}") from None
+            name, rule = next(iter(problem["loc"]), None), re.sub(r"^\w+ should", "it must", problem["msg"])
+            cause = f"{name} is {values.get(str(name), 'missing')}" if name else "the settings do not go together"
+            raise SteeringError(f"{cause}; {rule}") from None
 
 
 class Learning(Options):

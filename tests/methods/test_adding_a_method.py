@@ -173,6 +173,12 @@ def test_a_broken_package_stops_only_its_own_method_and_replaces_none(package, c
     assert (works.returncode, fails.returncode) == (0, 2) and "uninstall its package" in fails.stderr
 
 
+def test_inspect_reads_another_packages_artifact(package, cli, folder, tmp_path):
+    cli("learn", "theirs", "--model", folder, "--amount", 1, "--out", tmp_path / "a")
+    done = cli("inspect", tmp_path / "a")
+    assert done.returncode == 0 and "Theirs" in done.stdout
+
+
 def test_an_artifact_of_a_method_that_is_not_installed_is_named(package, cli, folder, tmp_path):
     cli("learn", "theirs", "--model", folder, "--amount", 1, "--out", tmp_path / "a")
     (package / "entry_points.txt").unlink()
