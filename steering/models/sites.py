@@ -45,8 +45,12 @@ class LayerSites:
     """One layer. To ask for a part that cannot be steered raises, with the reason."""
 
     _stack: Any = field(repr=False)
-    _found: Findings = field(repr=False)
+    _known: "_Known" = field(repr=False)
     layer: int
+
+    @property
+    def _found(self) -> Findings:
+        return self._known.found
 
     @property
     def block(self) -> nn.Module:
@@ -55,7 +59,7 @@ class LayerSites:
             raise _refusal(self._stack, "blocks' outputs", self._found.no_stream, "use another model")
         if self.layer in self._found.idle:
             raise SteeringError(f"text does not pass through layer {self.layer} of this model; choose another")
-        return self._stack.get_submodule(self._found.blocks[self.layer])
+        return self._known.module(self._found.blocks[self.layer])
 
     @property
     def key(self) -> Site:
@@ -71,13 +75,13 @@ class LayerSites:
             layers = list(_attention_layers(self._stack, self._found))
             raise SteeringError(f"layer {self.layer} has no keys and values to steer; choose among {layers}")
         path, view = self._found.places[self.layer][channel]
-        return Site(self._stack.get_submodule(f"{self._found.blocks[self.layer]}.{path}"), view)
+        return Site(self._known.module(f"{self._found.blocks[self.layer]}.{path}"), view)
 
 
 def sites(model: Any) -> list[LayerSites]:
     stack = decoder(model)
-    found = findings(stack)
-    return [LayerSites(stack, found, layer) for layer in range(len(found.blocks))]
+    known = _measured(stack)
+    return [LayerSites(stack, known, layer) for layer in range(len(known.found.blocks))]
 
 
 def attention_layers(model: Any) -> tuple[int, ...]:
@@ -128,21 +132,29 @@ def name_sites(
 class _Known(NamedTuple):
     found: Findings
     hints: Hints
-    modules: dict[str, ref[nn.Module]]  # Those that the findings rest on, by path.
+    # For each module on the way to a block or a site, by path: its parent, its name there, and itself.
+    links: dict[str, tuple[ref[Any], str, ref[Any]]]
 
     @classmethod
     def of(cls, stack: Any, hints: Hints) -> "_Known":
         with unsteered():
             found = discover(stack, input_device(stack), _stated(stack.config, "num_hidden_layers"), hints)
         inner = [f"{found.blocks[layer]}.{place.path}" for layer, both in found.places.items() for place in both]
-        return cls(found, hints, {path: ref(stack.get_submodule(path)) for path in found.blocks + inner})
+        links = {}
+        for path in found.blocks + inner:
+            while path and path not in links:
+                parent, _, name = path.rpartition(".")
+                links[path] = ref(stack.get_submodule(parent)), name, ref(stack.get_submodule(path))
+                path = parent
+        return cls(found, hints, dict(sorted(links.items())))
 
-    def holds(self, stack: Any) -> bool:
+    def module(self, path: str) -> Any:
+        return self.links[path][2]()
+
+    def holds(self) -> bool:
         """Adding or merging an adapter puts other modules in the same places."""
-        try:
-            return all(stack.get_submodule(path) is module() for path, module in self.modules.items())
-        except AttributeError:
-            return False
+        # `getattr` would take six times as long, in every `apply`. A parent comes before its children.
+        return all(parent()._modules.get(name, self) is child() for parent, name, child in self.links.values())
 
 
 _lock = threading.RLock()
@@ -150,12 +162,15 @@ _known: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
 
 
 def findings(model: Any) -> Findings:
-    stack = decoder(model)
+    return _measured(decoder(model)).found
+
+
+def _measured(stack: Any) -> _Known:
     with _lock:
         known = _known.get(stack)
-        if not (known and known.holds(stack)):
+        if not (known and known.holds()):
             known = _known[stack] = _Known.of(stack, known.hints if known else Hints())
-    return known.found
+    return known
 
 
 def decoder(model: Any) -> Any:
