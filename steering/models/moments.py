@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from ..errors import SteeringError
 from ..reference import Moments
 from .capture import capture, observing, right_padded
-from .chat import Chat
 from .sharding import batched, total
 from .sites import check_window, sites
 from .spans import tokenize
+from .spans.chat import Chat
 
 Pooling = Literal["mean", "last"]
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import BatchEncoding
 
-from ..errors import SteeringError
+from ...errors import SteeringError
+from ..markers import Marker, Span, parse_markers
 from .chat import Chat, Conversation
-from .markers import Marker, Span, parse_markers
 
 
 def encode(

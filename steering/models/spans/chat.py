@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ..errors import SteeringError, SteeringWarning
-from .markers import Span
+from ...errors import SteeringError, SteeringWarning
+from ..markers import Span
 
 Conversation = Sequence[Mapping[str, Any]]
 
