@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from steering.checks.judges import Arguments
-from steering.checks.oracle_prism import discriminability
+from steering.checks.oracles.judges import Arguments
+from steering.checks.oracles.prism import discriminability
 from steering.numerics.precision import EPS32, rounded
 from steering.ports import Port
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from steering.checks.check import NotCovered
 from steering.checks.comparison import Comparison, close, near, norm
-from steering.checks.judges import Arguments
-from steering.checks.oracle_ccs import CcsOracle
-from steering.checks.oracle_prism import PrismOracle, observed
-from steering.checks.subspaces import Spectrum
+from steering.checks.oracles.ccs import CcsOracle
+from steering.checks.oracles.judges import Arguments
+from steering.checks.oracles.prism import PrismOracle, observed
+from steering.checks.oracles.subspaces import Spectrum
 from steering.numerics.precision import rounded
 from steering.numerics.subspaces import LOOSEST_BOUND
 from steering.ports import Port

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from steering.checks.check import check
 from steering.checks.comparison import Comparison, close
-from steering.checks.judges import judge_ccs_add, judge_ccs_fit, judge_prism_edit, judge_prism_fit
+from steering.checks.oracles.judges import judge_ccs_add, judge_ccs_fit, judge_prism_edit, judge_prism_fit
 from steering.ports import Port, PortError, PortLost
 
 from . import pinned

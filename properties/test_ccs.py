@@ -7,7 +7,7 @@ import numpy as np
 
 from steering.checks.check import check
 from steering.checks.comparison import Comparison, close, near, norm, within
-from steering.checks.subspaces import is_projector
+from steering.checks.oracles.subspaces import is_projector
 from steering.numerics.subspaces import LOOSEST_BOUND
 from steering.ports import Port
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from steering.checks.check import check
 from steering.checks.comparison import Comparison, close
-from steering.checks.judges import Arguments
-from steering.checks.oracle_edits import exact_edit, per_head
+from steering.checks.oracles.edits import exact_edit, per_head
+from steering.checks.oracles.judges import Arguments
 from steering.numerics.precision import rounded
 from steering.numerics.subspaces import LOOSEST_BOUND
 from steering.ports import Port

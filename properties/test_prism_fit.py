@@ -7,8 +7,8 @@ import numpy as np
 
 from steering.checks.check import check
 from steering.checks.comparison import Comparison, close, near, norm, within
-from steering.checks.oracle_prism import PrismOracle, discriminability
-from steering.checks.subspaces import is_projector
+from steering.checks.oracles.prism import PrismOracle, discriminability
+from steering.checks.oracles.subspaces import is_projector
 from steering.numerics.precision import rounded
 from steering.numerics.subspaces import LOOSEST_BOUND, rank_of
 from steering.ports import Port

@@ -6,7 +6,7 @@ from typing import Any
 
 from steering.checks.check import check
 from steering.checks.comparison import Comparison
-from steering.checks.judges import JUDGES
+from steering.checks.oracles.judges import JUDGES
 from steering.ports import Port
 
 from .cases import Case, Classes, Hidden, Tokens, Triplet

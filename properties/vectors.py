@@ -12,15 +12,15 @@ from rich.progress import track
 
 from steering.checks.check import Check
 from steering.checks.comparison import norm
-from steering.checks.diagnosis import diagnose
-from steering.checks.judges import JUDGES, Arguments
-from steering.checks.oracle_ccs import CcsOracle
-from steering.checks.oracle_edits import exact_add, exact_edit
-from steering.checks.oracle_prism import PrismOracle
-from steering.checks.results import result_of
+from steering.checks.oracles.ccs import CcsOracle
+from steering.checks.oracles.edits import exact_add, exact_edit
+from steering.checks.oracles.judges import JUDGES, Arguments
+from steering.checks.oracles.prism import PrismOracle
 from steering.checks.run import versions
-from steering.checks.search import Search
-from steering.checks.verdict import Result, Verdict
+from steering.checks.search.cases import Search
+from steering.checks.search.diagnosis import diagnose
+from steering.checks.search.results import result_of, untried
+from steering.checks.verdict import Verdict
 from steering.errors import SteeringError
 from steering.faults import as_port, catalogue
 from steering.io.files import check_format, read_json, write_json, write_text
@@ -104,14 +104,22 @@ def judge_outputs(folder: Path, outputs: Path, *, require: bool = False) -> Verd
             port = replace(port, functions={function: lambda *_, **__: _output(outputs, answered[name])})
         return JUDGES[function](port, arguments)
 
-    verdict = Verdict(str(outputs), port.profile, port.precision, None, "vectors", versions())
+    verdict = Verdict(
+        port=str(outputs),
+        profile=port.profile,
+        precision=port.precision,
+        seed=None,
+        depth="vectors",
+        versions=versions(),
+    )
     for function in JUDGES:
         names = [each["name"] for each in vectors if each["function"] == function]
         whole = Check("oracle.vectors", "", replay, function, [name for name in names if name in answered], None, ())
         diagnosis = None
         for name in names:
             one = replace(whole, id=f"vector.{name}", statement="The output is the oracle's.", pinned=[name])
-            result = Result(one.id, one.statement, "failed" if require else "not covered", function)
+            result = untried(one)
+            result.status = "failed" if require else "not covered"
             result.message = result.reason = "there is no output"
             if name in answered and (result := result_of(Search(one, port).run())).status == "failed":
                 diagnosis = diagnose(port, [whole], whole, name) if diagnosis is None else diagnosis

@@ -6,8 +6,8 @@ import numpy as np
 
 from steering.checks.check import check
 from steering.checks.comparison import Comparison
-from steering.checks.judges import judge_ccs_add, judge_ccs_fit, judge_prism_edit, judge_prism_fit
-from steering.checks.oracle_prism import PrismOracle
+from steering.checks.oracles.judges import judge_ccs_add, judge_ccs_fit, judge_prism_edit, judge_prism_fit
+from steering.checks.oracles.prism import PrismOracle
 from steering.numerics.precision import rounded
 from steering.ports import Port
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from steering.reports import markdown
-from steering.reports.terminal import one_line
+from steering.reports.text import one_line
 
 from .comparison import Change, gain
 from .format import BASELINE, Estimate, Results, Row, SettingsUsed

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from steering.checks.check import Body, NotCovered, check
-from steering.checks.environment import environment
 from steering.ports import Port, PortError
 from steering.ports.protocol import describe
 
@@ -25,13 +23,11 @@ def kernel_check(name: str, function: str | None, statement: str, body: Body, **
 
 
 def device_for(precision: str) -> torch.device:
-    """A GPU if there is one. The report says which back end that made it."""
+    """A GPU if there is one."""
     if torch.cuda.is_available():
-        environment.facts["kernel back end"] = f"CUDA on {torch.cuda.get_device_name()}"
         return torch.device("cuda")
     if not find_spec("triton"):
         raise NotCovered("there is no GPU, and Triton is not installed")
-    environment.facts["kernel back end"] = f"CPU, with the interpreter of Triton {version('triton')}"
     if precision == "bfloat16":
         raise NotCovered("bfloat16 needs a GPU: Triton's interpreter gets its products wrong")
     return torch.device("cpu")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from steering.checks.comparison import Comparison, close
-from steering.checks.oracle_edits import exact_add, exact_edit
+from steering.checks.oracles.edits import exact_add, exact_edit
 from steering.ports import Port, PortError
 
 from .backend import device_for, launch, values

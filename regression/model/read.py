@@ -10,8 +10,8 @@ import numpy as np
 
 from steering.checks.check import NotCovered
 from steering.checks.comparison import Comparison, close, norm
-from steering.checks.oracle_ccs import CcsOracle
-from steering.checks.oracle_prism import PrismOracle, discriminability
+from steering.checks.oracles.ccs import CcsOracle
+from steering.checks.oracles.prism import PrismOracle, discriminability
 from steering.numerics.precision import EPS32, EPSILON
 from steering.ports import Port, PortError, PortRaised
 from steering.ports.plain_texts import LostSpan, PlainAnswers, PlainSpans

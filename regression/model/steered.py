@@ -53,8 +53,8 @@ class Answer:
         from .oracle import Row, Steering
 
         given, depth = self.arguments, self.model.depth
-        present, mask = given["attention_mask"] > 0, given.get("mask", given["attention_mask"])
-        more = given["continuation"] if self.tokens is None else self.tokens[:, :-1]
+        present, mask = given["attention_mask"] > 0, given["mask" if "mask" in given else "attention_mask"]
+        more = given["continuation"] if "continuation" in given else self.tokens[:, :-1]
         prompts = np.arange(len(present)).repeat(len(more) // len(present))
         rows = [
             Row(np.r_[given["input_ids"][at][present[at]], tokens], mask[at][present[at]])

@@ -26,7 +26,7 @@ class Trial:
 
     case: Any
     calls: list[Call] = field(default_factory=list)
-    shares: list[float] = field(default_factory=list)
+    fractions: list[float] = field(default_factory=list)
     resolutions: list[float] = field(default_factory=list)
     failure: Comparison | PortError | None = None
     skipped: str = ""
@@ -75,7 +75,7 @@ class Check:
         try:
             with np.errstate(all="ignore"):
                 for comparison in self.body(replace(port, calls=trial.calls), case):
-                    trial.shares.append(comparison.share)
+                    trial.fractions.append(comparison.fraction)
                     if not comparison.holds:
                         trial.failure = comparison
                         break

@@ -22,8 +22,8 @@ class Comparison:
         return self.error <= self.tolerance
 
     @property
-    def share(self) -> float:
-        """The error as a share of the tolerance."""
+    def fraction(self) -> float:
+        """The error as a fraction of the tolerance."""
         return self.error / self.tolerance if self.tolerance else 0.0 if self.holds else np.inf
 
     def __str__(self) -> str:

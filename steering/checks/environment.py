@@ -1,15 +1,5 @@
-"""The options of this run that a check's body may need, and what it adds to the report."""
+"""Snippets of release 0.1 name their model here, where later ones set `port.model`. Only `Check.replay` reads it."""
 
-from dataclasses import dataclass, field
+from types import SimpleNamespace
 
-
-@dataclass
-class Environment:
-    # A real model to use in place of the tiny ones.
-    model: str | None = None
-    require_gpu: bool = False
-    # Shown with the versions, such as {"kernel back end": "Triton's interpreter"}.
-    facts: dict[str, str] = field(default_factory=dict)
-
-
-environment = Environment()
+environment = SimpleNamespace(model=None)

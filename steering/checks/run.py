@@ -10,25 +10,27 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 
-from ..errors import SteeringError
+from ..errors import SteeringError, needs_full_install
 from ..ports import PortStarved, load_port, start_port
 from ..ports.loading import REFERENCE
 from ..ports.process import TIMEOUT
 from ..ports.protocol import KERNELS, describe
 from .check import Check
-from .diagnosis import diagnose, name_finding
-from .environment import environment
 from .expected import read_expected_failures
-from .investigation import Investigation, ModelSearch
-from .results import result_of
-from .search import DEEP, Search
-from .verdict import Result, Trigger, Verdict
+from .search.cases import DEEP, Search
+from .search.diagnosis import diagnose, name_finding
+from .search.investigation import Investigation, ModelSearch
+from .search.results import result_of, untried
+from .verdict import KnownFault, Result, Verdict
 
+BETWEEN_CHECKS = Result(id="pytest", statement="The checks run.")
+# Checks that are not even collected without PyTorch. None is about a port's arrays.
+NEED_TORCH = ("kernels", "test_reference.py")
 VERDICT = "steering::verdict"
 
 
@@ -50,13 +52,22 @@ class Options:
 
 
 def versions() -> dict[str, str]:
-    packages = ("steering-suite", "torch", "numpy", "transformers", "hypothesis")
+    packages = ["steering-suite", *filter(find_spec, ("torch", "numpy", "transformers", "hypothesis"))]
     return {name: version(name) for name in packages} | {"python": platform.python_version()}
 
 
-def unfinished(result: Result, cause: str) -> Result:
-    result.reason, result.finished = f"it could not run: {cause}", False
-    return result
+def _gpu_name() -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+
+
+def _kernel_back_end() -> dict[str, str]:
+    if gpu := _gpu_name():
+        return {"kernel back end": f"CUDA on {gpu}"}
+    return (
+        {"kernel back end": f"CPU, with the interpreter of Triton {version('triton')}"} if find_spec("triton") else {}
+    )
 
 
 class Run:
@@ -75,8 +86,7 @@ class Run:
             from ..models.loading import load_config
 
             load_config(options.model)
-        environment.model, environment.require_gpu, environment.facts = None, options.require_gpu, {}
-        if options.kernels and not torch.cuda.is_available():
+        if options.kernels and not _gpu_name():
             os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as the port defines its kernels.
         if options.exec is None:
             port = load_port(options.port or REFERENCE)
@@ -84,16 +94,21 @@ class Run:
             port = start_port(options.exec, options.exec_timeout)
         self.port = dataclasses.replace(port, model=options.model)
         self.investigation = Investigation(self.port)
-        depth, own = "deep" if options.deep else "default", port.name.partition(":")[0] == REFERENCE
-        self.verdict = Verdict(port.name, port.profile, port.precision, options.seed, depth, versions())
-        self.verdict.model, self.verdict.reference, self.verdict.warnings = options.model, own, list(port.warnings)
+        self.verdict = Verdict(
+            **{name: getattr(self.port, name) for name in ("profile", "precision", "warnings", "model")},
+            port=port.name,
+            seed=options.seed,
+            depth="deep" if options.deep else "default",
+            versions=versions(),
+            reference=port.name.partition(":")[0] == REFERENCE,
+        )
         self.checks: list[Check] = []
-        self.diagnoses: dict[str, list[dict[str, str]]] = {}
+        self.diagnoses: dict[str, list[KnownFault]] = {}
         # Known once the checks are collected: the place of each, the ids of those to run, and what is wrong with them.
         self.order: dict[str, int] = {}
         self.due: list[str] = []
         self.misuse = ""
-        self.under_way = unfinished(Result("pytest", "The checks run.", "not covered"), "the run was cut short")
+        self.under_way = BETWEEN_CHECKS
         self.on_progress: Callable[[Verdict], None] = lambda _: None
 
     def wants(self, check: Check) -> bool:
@@ -111,23 +126,24 @@ class Run:
         )
 
     def so_far(self) -> Verdict:
-        return dataclasses.replace(self.verdict, checks=[*self.verdict.checks, self.under_way])
+        """The verdict if the run ended now."""
+        last = self.under_way if self.under_way.status == "failed" else self.under_way.unfinished("it was cut short")
+        return self.verdict.model_copy(update={"checks": [*self.verdict.checks, last]})
 
     def judge(self, check: Check) -> Result:
-        untried = Result(check.id, check.statement, "not covered", check.function, reason=check.obstacle(self.port))
-        if untried.reason:
-            return untried
+        if obstacle := check.obstacle(self.port):
+            return untried(check).model_copy(update={"reason": obstacle})
 
         def record(result: Result) -> None:
             self.under_way = result
             self.on_progress(self.so_far())
 
-        record(unfinished(dataclasses.replace(untried), "the run was cut short"))
+        record(untried(check))
         search: Search = Search(check, self.port)
         if check.group == "model":
             search = ModelSearch(check, self.investigation.port, investigation=self.investigation)
         search.on_failure = lambda _: record(result_of(search))
-        named: list[dict[str, str]] = []
+        named: list[KnownFault] = []
         try:
             search.run(self.options.seed, check.draws * (DEEP if self.options.deep else 1))
             if search.first and check.function and check.id not in self.expected:
@@ -136,17 +152,14 @@ class Run:
         except Exception as error:
             cause = str(error) if isinstance(error, PortStarved | SteeringError) else describe(error)
             if not search.first:
-                untried = unfinished(untried, cause)
-                # A library that only the reference needs is no concern of another port's.
-                untried.finished = isinstance(error, ImportError) and not (check.function or self.verdict.reference)
-                return untried
+                return untried(check).unfinished(needs_full_install(error) or cause)
             search.smallest = search.smallest or search.first
             self.verdict.warnings.append(f"the diagnosis of {check.id} stopped early: {cause}")
         result = result_of(search)
         result.behaves_like += named
         return result
 
-    def _diagnose(self, search: Search) -> list[dict[str, str]]:
+    def _diagnose(self, search: Search) -> list[KnownFault]:
         if isinstance(search, ModelSearch):
             for finding in search.findings:
                 if finding.behaves_like is None:
@@ -163,7 +176,8 @@ class Run:
                 result.status, result.reason = "expected failure", reason
             elif result.status == "passed":
                 result.status, result.message = "failed", f"it passes, so take it off the expected failures ({reason})"
-        if result.status == "not covered" and result.finished and self.options.require:
+        required = self.options.require or (self.options.require_gpu and result.id == "kernel.gpu")
+        if result.status == "not covered" and result.finished and required:
             result.status, result.message = "failed", f"required, but not covered: {result.reason}"
 
     @pytest.fixture
@@ -175,7 +189,8 @@ class Run:
             result.seconds = round(time.perf_counter() - began, 3)
             # Under xdist, this is how a worker's findings reach the process that reports them.
             known = {"order": self.order, "due": self.due, "misuse": self.misuse}
-            findings = {"result": dataclasses.asdict(result), "facts": environment.facts, "known": known}
+            facts = _kernel_back_end() if check.group == "kernel" else {}
+            findings = {"result": result.model_dump(), "facts": facts, "known": known}
             request.node.user_properties.append(("steering", findings))
             if result.status == "failed":
                 pytest.fail(f"{result.id}: {result.statement}\n\n{result.details}", pytrace=False)
@@ -186,6 +201,9 @@ class Run:
 
         return run
 
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        return True if collection_path.name in NEED_TORCH and not find_spec("torch") else None
+
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
         checks = {item: check for item in items if (check := getattr(getattr(item, "obj", None), "check", None))}
@@ -193,6 +211,7 @@ class Run:
         if strays := [each for each in self.selection if not any(_matches(check, each) for check in checks.values())]:
             names = {name for check in checks.values() for name in (check.id, check.group, check.function) if name}
             hint = "".join(f"; did you mean {each}?" for each in get_close_matches(strays[0], names, 1))
+            hint = hint or ("" if find_spec("torch") else " that runs without PyTorch")
             self.misuse = f"--select {strays[0]} matches no check id, group or port function{hint}"
             # One check stays, since under xdist only a result can carry the message.
             items[:] = [next(iter(checks))] if checks else []
@@ -208,15 +227,15 @@ class Run:
         findings = dict(report.user_properties).get("steering")
         if isinstance(findings, dict) and report.when == "call":
             result = Result(**findings["result"])
-            result.triggers = [Trigger(**each) for each in findings["result"]["triggers"]]
             vars(self).update(findings["known"])
             self.verdict.versions |= findings["facts"]
         elif report.failed and not findings and report.nodeid != VERDICT:
-            result = Result(report.nodeid, "The test runs to its end.", "failed", message=str(report.longrepr))
+            result = Result(id=report.nodeid, statement="The test runs to its end.", status="failed")
+            result.message = str(report.longrepr)
         else:
             return
         self.verdict.checks.append(result)
-        self.under_way = unfinished(Result("pytest", "The checks run.", "not covered"), "the run was cut short")
+        self.under_way = BETWEEN_CHECKS
         self.on_progress(self.so_far())
 
     @pytest.hookimpl(wrapper=True)
@@ -231,7 +250,7 @@ class Run:
         verdict = self.verdict
         if not verdict.failures and not sys.exception():
             missing = set(self.due) - {result.id for result in verdict.checks}
-            verdict.checks += [unfinished(Result(each, "", "not covered"), "it gave no result") for each in missing]
+            verdict.checks += [Result(id=each, statement="").unfinished("it gave no result") for each in missing]
         verdict.checks.sort(key=lambda result: self.order.get(result.id, sys.maxsize))
         unknown = [check_id for check_id in self.expected if check_id not in self.order]
         verdict.warnings += [f"the expected failures name {each}, which is no check's id" for each in unknown]

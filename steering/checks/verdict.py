@@ -1,64 +1,100 @@
 """The outcome of a run, which every report shows."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from .claims import CLAIMS
+from pydantic import BaseModel, Field, computed_field
 
-FORMAT, VERSION = "steering-verdict", 1
+from ..io.documents import Document
+
+# A check whose id starts with `P1.` is evidence for P1.
+CLAIMS = {
+    "P1": "A term shared by H⁺ and H⁻ cancels.",
+    "P2": "P keeps the most energy of Ω_Δ that its rank allows.",
+    "P3": "Ω⁺u = Ω⁻u gives Ω_Δu = 0.",
+    "P4": "uᵀΩ⁺ = uᵀΩ⁻ gives Pu = 0; P3's condition does not.",
+    "P5": "P is an orthogonal projector of the least rank that reaches γ.",
+    "P6": "P ignores row order, scale and swapping, and follows rotation.",
+    "P7": "w is positive and grows with D.",
+    "P8": "The edit scales range(P) on marked tokens, and nothing else.",
+    "P9": "Attention changes by a routing, a content and a cross term.",
+    "C1": "P maximises the target's energy less r times the others'.",
+    "C2": "v is the orthogonal projection of δ_t.",
+    "C3": "A class's scatter is Σ_c + δ_cδ_cᵀ.",
+    "C4": "CCS ignores translation, duplicates and order, and follows rotation and scale.",
+    "C5": "The nuisance energy kept does not grow with r.",
+    "C6": "A confound is removed below the cut, and kept above it.",
+}
 
 Status = Literal["passed", "failed", "not covered", "expected failure"]
 
 
-@dataclass
-class Trigger:
+def optional(default: Any) -> Any:
+    """A field that is written only where it says something."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
+class Part(BaseModel, use_attribute_docstrings=True, validate_by_name=True):
+    pass
+
+
+class KnownFault(BaseModel, frozen=True, validate_by_name=True):
+    name: str
+    cause: str
+    fix: str = Field(alias="mend")
+
+    def __str__(self) -> str:
+        return f"behaves like: {self.cause}\n         fix: {self.fix}"
+
+
+class Trigger(Part):
     """When one fault of a whole-model function shows: the smallest failing case, beside the nearest passing ones."""
 
     function: str
-    # All of these must hold, as in "fails from 513 prompt tokens; 512 passes".
     conditions: list[str]
+    """All of these must hold, as in "fails from 513 prompt tokens; 512 passes"."""
     failing: str
     passing: list[str]
     message: str
     snippet: str
-    behaves_like: list[dict[str, str]]
+    behaves_like: list[KnownFault]
+
+    @property
+    def summary(self) -> str:
+        return f"{self.function} {'. And it '.join(self.conditions)}."
 
     @property
     def details(self) -> str:
         cases = [f"smallest failing case: {self.failing}", *(f"nearest passing case:  {each}" for each in self.passing)]
         parts = ["\n".join([*(f"trigger: {each}" for each in self.conditions), *cases]), self.message]
-        return "\n\n".join([*parts, *map(_named, self.behaves_like), f"to reproduce:\n{self.snippet}"])
+        return "\n\n".join([*parts, *map(str, self.behaves_like), f"to reproduce:\n{self.snippet}"])
 
 
-def _named(fault: dict[str, str]) -> str:
-    return f"behaves like: {fault['cause']}\nmend: {fault['mend']}"
-
-
-@dataclass
-class Result:
+class Result(Part):
     id: str
     statement: str
-    status: Status
-    # The port function under test; None for a check of the reference alone.
+    status: Status = "not covered"
     function: str | None = None
+    """The port function under test; null for a check of the reference alone."""
     cases: int = 0
-    # The worst error as a share of its tolerance; None where there is no finite one.
-    share: float | None = None
-    # Why it is not covered, is covered in part, or is expected to fail.
+    fraction: float | None = Field(default=None, alias="share")
+    """The worst error as a fraction of its tolerance; null where there is no finite one."""
     reason: str = ""
+    """Why it is not covered, is covered in part, or is expected to fail."""
     message: str = ""
     input: str = ""
     snippet: str = ""
-    # Catalogued faults with the same outputs, each with its name, cause and mend.
-    behaves_like: list[dict[str, str]] = field(default_factory=list)
+    behaves_like: list[KnownFault] = []
     seconds: float = 0.0
-    # False if the check could not run to its end, for a reason that is not the port's.
-    finished: bool = True
-    # Of a whole-model check: its outcome by family, its faults, and the least fraction of the effect that it could see.
-    families: dict[str, Status] = field(default_factory=dict)
-    triggers: list[Trigger] = field(default_factory=list)
-    resolution: float | None = None
+    finished: bool = optional(True)
+    """False if the check could not run to its end, for a reason that is not the port's."""
+    families: dict[str, Status] = optional({})
+    triggers: list[Trigger] = optional([])
+    resolution: float | None = optional(None)
+    """The least fraction of the steering's effect that this check could have seen."""
+
+    def unfinished(self, cause: str) -> "Result":
+        return self.model_copy(update={"reason": f"it could not run: {cause}", "finished": False})
 
     @property
     def note(self) -> str:
@@ -71,35 +107,67 @@ class Result:
     def details(self) -> str:
         if self.triggers:
             return "\n\n".join(trigger.details for trigger in self.triggers)
-        parts = [self.message, *map(_named, self.behaves_like)]
+        parts = [self.message, *map(str, self.behaves_like)]
         parts += [f"smallest input:\n{self.input}"] if self.input else []
         parts += [f"to reproduce:\n{self.snippet}"] if self.snippet else []
         return "\n\n".join(parts)
 
 
-class Line(NamedTuple):
-    """A claim with its checks, or one check that belongs to no claim."""
-
+class Claim(Part):
     id: str
     statement: str
     status: Status
-    share: float | None
+    fraction: float | None = Field(alias="share")
     note: str
 
+    @classmethod
+    def of(cls, id: str, results: list[Result]) -> "Claim":
+        statuses = {result.status for result in results}
+        # What holds for the reference says nothing of the port.
+        of_port = [result for result in results if result.function]
+        worst = max((result.fraction for result in of_port if result.fraction is not None), default=None)
+        gaps = sorted({result.reason for result in of_port if result.status == "not covered"})
+        status: Status
+        if "failed" in statuses or "expected failure" in statuses:
+            status = "failed" if "failed" in statuses else "expected failure"
+            note = ", ".join(result.id for result in results if result.status == status)
+        elif any(result.status == "passed" for result in of_port):
+            status, note = "passed", f"in part: {'; '.join(gaps)}" if gaps else ""
+        else:
+            status, note = "not covered", "; ".join(gaps) or "not run"
+        return cls(id=id, statement=CLAIMS[id], status=status, share=worst, note=note)
 
-@dataclass
-class Verdict:
+
+class Verdict(Document):
+    format: Literal["steering-verdict"] = "steering-verdict"
+    version: int = 1
     port: str
     profile: str
     precision: str
     seed: int | None
     depth: str
     versions: dict[str, str]
-    checks: list[Result] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    # The real model of `--model`, and whether the port is our own, for which checks of the reference count too.
-    model: str | None = None
-    reference: bool = False
+    checks: list[Result] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+    model: str | None = optional(None)
+    """The real model that took the place of the tiny ones."""
+    reference: bool = optional(False)
+    """Whether the port is our own, for which the checks of the reference count too."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self.outcome == "passed"
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def behaves_like(self) -> list[KnownFault]:
+        return list(dict.fromkeys(fault for result in self.failures for fault in result.behaves_like))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def claims(self) -> list[Claim]:
+        return [Claim.of(id, [each for each in self.checks if each.id.startswith(f"{id}.")]) for id in CLAIMS]
 
     @property
     def failures(self) -> list[Result]:
@@ -122,41 +190,29 @@ class Verdict:
         return "failed" if self.failures or self.shortfall else "passed"
 
     @property
-    def passed(self) -> bool:
-        return self.outcome == "passed"
-
-    @property
     def exit_status(self) -> int:
         return ("passed", "failed", "incomplete").index(self.outcome)
 
     @property
     def triggers(self) -> list[tuple[Trigger, list[str]]]:
         """Each fault once, with the checks that it failed."""
-        found = {each.snippet: each for result in self.failures for each in result.triggers}
-        return [(each, [one.id for one in self.failures if each in one.triggers]) for each in found.values()]
-
-    @property
-    def resolution(self) -> float | None:
-        """In the least sensitive whole-model check that passed."""
-        return max(
-            (each.resolution for each in self.checks if each.resolution and each.status == "passed"), default=None
-        )
+        found = {each.summary: each for result in self.failures for each in result.triggers}
+        return [
+            (each, [result.id for result in self.failures if any(one.summary == summary for one in result.triggers)])
+            for summary, each in found.items()
+        ]
 
     @property
     def remarks(self) -> list[str]:
         """What a reader must know to judge how much the outcome says."""
         families = dict.fromkeys(family for result in self.checks for family in result.families)
         remarks = [f"Model families: {', '.join(families)}."] if families else []
-        if self.resolution:
+        if seen := [each.resolution for each in self.checks if each.resolution and each.status == "passed"]:
             remarks.append(
-                f"Resolution: each passed check of a steered model would have seen a fault of "
-                f"{100 * self.resolution:.2g}% of the steering's effect."
+                f"Resolution: this run would have seen a fault of {100 * min(seen):.2g}% of the steering's effect, "
+                f"and its least sensitive whole-model check one of {100 * max(seen):.2g}%."
             )
         return remarks + ([f"Not passed: {self.shortfall}."] if self.shortfall and not self.failures else [])
-
-    @property
-    def behaves_like(self) -> list[dict[str, str]]:
-        return list({fault["name"]: fault for result in self.failures for fault in result.behaves_like}.values())
 
     @property
     def tally(self) -> str:
@@ -165,36 +221,7 @@ class Verdict:
         return ", ".join(f"{counts[status]} {status}" for status in shown)  # type: ignore[index]
 
     @property
-    def claims(self) -> list[Line]:
-        return [
-            _line(claim, statement, [result for result in self.checks if result.id.startswith(f"{claim}.")])
-            for claim, statement in CLAIMS.items()
-        ]
-
-    @property
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[Claim | Result]:
+        """Each claim for its checks, and each check that belongs to no claim."""
         others = [result for result in self.checks if result.id.partition(".")[0] not in CLAIMS]
-        claims = self.claims if len(others) < len(self.checks) else []
-        return claims + [Line(each.id, each.statement, each.status, each.share, each.note) for each in others]
-
-    def document(self) -> dict[str, Any]:
-        summary = {"passed": self.passed, "behaves_like": self.behaves_like, "resolution": self.resolution}
-        claims = [line._asdict() for line in self.claims]
-        return {"format": FORMAT, "version": VERSION, **summary, "claims": claims, **asdict(self)}
-
-
-def _line(claim: str, statement: str, results: list[Result]) -> Line:
-    statuses = {result.status for result in results}
-    # What holds for the reference says nothing of the port.
-    of_port = [result for result in results if result.function]
-    shares = [result.share for result in of_port if result.share is not None]
-    gaps = sorted({result.reason for result in of_port if result.status == "not covered"})
-    status: Status
-    if "failed" in statuses or "expected failure" in statuses:
-        status = "failed" if "failed" in statuses else "expected failure"
-        note = ", ".join(result.id for result in results if result.status == status)
-    elif any(result.status == "passed" for result in of_port):
-        status, note = "passed", f"in part: {'; '.join(gaps)}" if gaps else ""
-    else:
-        status, note = "not covered", "; ".join(gaps) or "not run"
-    return Line(claim, statement, status, max(shares, default=None), note)
+        return [*(self.claims if len(others) < len(self.checks) else []), *others]

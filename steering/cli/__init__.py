@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import SteeringError, SteeringWarning
+from ..errors import SteeringError, SteeringWarning, needs_full_install
 from ..supervisor import leave, supervise
 from .export import export
 from .generate import generate
@@ -61,6 +61,11 @@ def main() -> None:
         app()
     except SteeringError as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(2)
+    except ModuleNotFoundError as error:
+        if not (advice := needs_full_install(error)):
+            raise
+        print("error:", advice, file=sys.stderr)
         sys.exit(2)
 
 

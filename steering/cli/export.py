@@ -28,7 +28,7 @@ def export(
     """Write an artifact for llama.cpp, lm-eval or the authors' code."""
     from ..artifacts.exports import export
     from ..artifacts.loading import load
-    from ..reports.terminal import printable
+    from ..reports.text import printable
 
     refuse_to_overwrite([file], [out])
     options = ({} if alpha is None else {"alpha": alpha}) | ({"keys_only": True} if keys_only else {})

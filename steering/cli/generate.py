@@ -119,7 +119,7 @@ def _show(notes: list[str], answers: dict[str, str]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from ..reports.terminal import printable
+    from ..reports.text import printable
 
     console = Console()
     for note in notes:

@@ -19,8 +19,8 @@ def report(verdict: "Verdict", **paths: Path | None) -> int:
     """Prints the verdict, writes its files, and returns the exit status."""
     from rich.console import Console
 
-    from ..reports.terminal import failures, summary
-    from ..reports.verdict_files import write_reports
+    from ..reports.verdict.files import write_reports
+    from ..reports.verdict.terminal import failures, summary
 
     Console(soft_wrap=True).print(failures(verdict) + summary(verdict))
     write_reports(verdict, **paths)

@@ -44,7 +44,7 @@ def verify(
     os.environ.setdefault("OMP_NUM_THREADS" if model is None else "OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # torch and transformers bring millions of objects, which each full collection visits.
 
-    from ..checks import engine
+    from ..checks import session
     from ..checks.run import Options, Run
 
     selected = ",".join(select) if select else None
@@ -64,7 +64,7 @@ def verify(
 
     run.on_progress = show_progress
     try:
-        verdict = engine.verify(run, workers=workers, fail_fast=fail_fast)
+        verdict = session.verify(run, workers=workers, fail_fast=fail_fast)
     except KeyboardInterrupt:
         report(run.so_far(), **paths)
         raise

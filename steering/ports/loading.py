@@ -7,7 +7,7 @@ from functools import partial, reduce
 from pathlib import Path
 from types import ModuleType
 
-from ..errors import SteeringError
+from ..errors import SteeringError, needs_full_install
 from .protocol import Port, describe
 
 REFERENCE = "steering.ports.reference"
@@ -29,7 +29,9 @@ def load_port(spec: str = REFERENCE, *, anew: bool = False) -> Port:
         source = reduce(getattr, attribute.split("."), source) if attribute else source
         source = source() if isinstance(source, type) else source
     except (Exception, SystemExit) as error:
-        raise SteeringError(f"the port {spec} does not import: {describe(error)}") from None
+        raise SteeringError(
+            f"the port {spec} does not import: {needs_full_install(error) or describe(error)}"
+        ) from None
     # The port may change the working folder.
     again = spec.replace(location, str(Path(location).resolve()), 1) if is_file else spec
     return Port.of(spec, source, opener=f"load_port({spec!r})", reopen=partial(load_port, again, anew=True))

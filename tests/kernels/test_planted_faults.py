@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from steering import reference
-from steering.checks.environment import environment
-from steering.checks.search import Search
+from steering.checks.search.cases import Search
 from steering.ports import Port, load_port
 from steering.regression.kernels.test_sizes import Large
 
@@ -201,10 +200,10 @@ def test_what_a_kernel_declines_is_not_covered():
     assert (found.decided, found.skipped) == (0, {"bfloat16 only"})
 
 
-def test_a_missing_gpu_is_not_covered_unless_required(monkeypatch):
+def test_a_missing_gpu_is_not_covered_unless_required(monkeypatch, cli):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for id in ("gpu", "edit_bfloat16", "add_bfloat16", "model_bfloat16", "edit_large"):
         found = search(id, port_of(edit_right))
         assert not found.decided and "GPU" in found.skipped.pop()
-    monkeypatch.setattr(environment, "require_gpu", True)
-    assert "no CUDA device" in str(search("gpu", port_of(edit_right)).first.failure)
+    done = cli("verify", "--require-gpu", "--select", "P8.zero_gain")
+    assert done.returncode == 1 and "FAILED kernel.gpu: required, but not covered: there is no GPU" in done.stdout

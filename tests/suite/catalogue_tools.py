@@ -5,11 +5,11 @@ import pkgutil
 from functools import cache
 from unittest.mock import patch
 
-from steering.checks.activation import SUITES
 from steering.checks.check import Check
-from steering.checks.diagnosis import diagnose
-from steering.checks.search import Search
+from steering.checks.search.cases import Search
+from steering.checks.search.diagnosis import diagnose
 from steering.faults import as_port, catalogue
+from steering.plugin import SUITES
 
 # Each fault of a function is compared with the same suspects on the same cases, so a suspect runs a case once.
 SUSPECTS_TRIALS = {}
@@ -45,7 +45,7 @@ def names_given(port, check, case):
         return SUSPECTS_TRIALS[key]
 
     with patch.object(Check, "attempt", remembered):
-        return [fault["name"] for fault in diagnose(port, all_checks(), check, case)]
+        return [fault.name for fault in diagnose(port, all_checks(), check, case)]
 
 
 def table_row(fault, check):

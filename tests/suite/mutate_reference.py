@@ -12,7 +12,7 @@ import pytest
 from catalogue_tools import all_checks
 
 from steering import reference
-from steering.checks.judges import JUDGES
+from steering.checks.oracles.judges import JUDGES
 from steering.ports import load_port
 
 MODULES = [importlib.import_module(f"steering.reference.{name}") for name in ("subspace", "prism", "seka", "ccs")]

@@ -8,7 +8,7 @@ import second_batch
 import valid_ports
 from catalogue_tools import all_checks, first_failure, names_given, table_row
 
-from steering.checks.claims import CLAIMS
+from steering.checks.verdict import CLAIMS
 from steering.faults import as_port, base_of, catalogue
 from steering.ports import Port, load_port
 from steering.ports.declarations import PROFILES

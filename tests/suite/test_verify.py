@@ -242,7 +242,7 @@ def test_the_same_checks_run_under_plain_pytest(numpy_port, tmp_path):
 def test_the_plugin_leaves_other_test_runs_alone(tmp_path):
     (tmp_path / "conftest.py").write_text("def pytest_addoption(parser): parser.addoption('--port')")
     (tmp_path / "test_theirs.py").write_text(
-        "import sys\ndef test(): assert not {'torch', 'steering.checks.plugin'} & sys.modules.keys()"
+        "import sys\ndef test(): assert not {'torch', 'steering.cli.pytest_options'} & sys.modules.keys()"
     )
     assert run("-m", "pytest", "--port", "80", cwd=tmp_path).returncode == 0
 

@@ -9,8 +9,8 @@ import scipy.linalg
 import torch
 from catalogue_tools import all_checks
 
-from steering.checks.judges import JUDGES
-from steering.checks.search import Search
+from steering.checks.oracles.judges import JUDGES
+from steering.checks.search.cases import Search
 from steering.numerics.precision import EPS32, rounded
 from steering.ports import Port
 
@@ -196,7 +196,7 @@ if __name__ == "__main__":
     for seed in [None, *range(50)] if len(sys.argv) < 2 else map(int, sys.argv[1:]):
         for valid in VALID:
             for search in searches(valid, seed):
-                worst, alarms = max(worst, search.share), alarms + bool(search.first)
+                worst, alarms = max(worst, search.fraction), alarms + bool(search.first)
                 if search.first:
                     print(valid, search.check.id, search.first.case, str(search.first.failure).partition("\n")[0])
         print(f"seed {seed}: {alarms} false alarms so far, worst error {worst:.2f} of its tolerance", flush=True)

@@ -14,7 +14,7 @@ from ...artifacts.audit.file import ArtifactFile
 from ...artifacts.audit.projections import ProjectionFile
 from ...artifacts.inspection import Comparison, Inspection, VectorComparison
 from ..pages import figure_uri, render_page
-from ..terminal import printable
+from ..text import printable
 from .drawing import THRESHOLD, Picture, heat_maps, panels, whole_numbers
 from .heads import head_pictures
 from .text import conclusion, degrees, measures

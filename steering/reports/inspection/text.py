@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from ...artifacts.inspection import Comparison, Inspection
-from ..terminal import one_line
+from ..text import one_line
 
 _STYLES = {"passed": "green", "warning": "yellow", "failed": "bold red", "not checked": "dim"}
 _LISTED = 20

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..numerics.rounding import storage_noise
-from ..numerics.subspaces import LOOSEST_BOUND, Cut, rank_of
-from .comparison import Comparison, near, within
+from ...numerics.rounding import storage_noise
+from ...numerics.subspaces import LOOSEST_BOUND, Cut, rank_of
+from ..comparison import Comparison, near, within
 
 
 def is_projector(projector: np.ndarray, precision: str) -> Iterator[Comparison]:

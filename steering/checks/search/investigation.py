@@ -10,12 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import SteeringError
-from ..ports import Port
-from .check import Check, Trial
+from ...errors import SteeringError
+from ...ports import Port
+from ..check import Check, Trial
+from ..scenario import Scenario
+from ..verdict import KnownFault
+from .cases import Enough, Search
 from .narrowing import Condition, Narrowing
-from .scenario import Scenario
-from .search import Enough, Search
 
 SECONDS_FOR_ONE, SECONDS_FOR_ALL = 60, 300
 MOST_FINDINGS = 8  # For each function of the port.
@@ -33,7 +34,7 @@ class Finding:
     conditions: list[Condition] = field(default_factory=list)
     # The cases that must run first, on a port that has just been opened.
     history: list[Step] = field(default_factory=list)
-    behaves_like: list[dict[str, str]] | None = None
+    behaves_like: list[KnownFault] | None = None
 
     def covers(self, case: Scenario) -> bool:
         conditions = (each for each in self.conditions if each.name != "seed")
@@ -175,7 +176,7 @@ class ModelSearch(Search):
         self.investigation.history.append((self.check, case))
         trial = super().attempt(case)
         self.resolutions += trial.resolutions
-        if not self.port.model and (trial.shares or trial.failure):
+        if not self.port.model and (trial.fractions or trial.failure):
             self.families[case.family] = self.families.get(case.family, True) and not trial.failure
         return trial
 

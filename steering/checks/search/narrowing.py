@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from ..ports import Port, PortLost
-from .check import Trial
-from .scenario import Scenario, supported_families
+from ...ports import Port, PortLost
+from ..check import Trial
+from ..scenario import Scenario, supported_families
 
 # Their numbers are names, so there is nothing between two of them.
 _UNORDERED = ("seed", "weights", "filler")

@@ -1,13 +1,11 @@
-"""The exact edits, with FlashAttention's tolerance: twice the error of plain PyTorch, plus a rounding floor."""
+"""The exact edits, with FlashAttention's tolerance: twice the error of plain code, plus a rounding floor."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
-from .. import reference
-from ..numerics.precision import EPS32, EPSILON, UNDERFLOW
+from ...numerics.precision import EPS32, EPSILON, UNDERFLOW, rounded
 
 
 def exact_edit(
@@ -17,7 +15,9 @@ def exact_edit(
     x, matrix = x.astype(np.float64), gain * weight.astype(np.float64)[:, None, None] * projector
     exact = x + mask[..., None, None] * per_head(matrix, x)
     size = (np.abs(x) + per_head(np.abs(matrix), np.abs(x)))[mask].max(initial=0)
-    plain = _plain(reference.prism_edit, precision, x, mask, projector, weight, gain=gain)
+    kept = _storing(precision)
+    step = kept(per_head(kept(kept(gain * kept(weight))[:, None, None] * kept(projector)), kept(x)))
+    plain = np.where(mask[..., None, None], kept(kept(x) + step), x)
     return exact, _tolerance(precision, plain, exact, size)
 
 
@@ -27,7 +27,9 @@ def exact_add(precision: str, hidden: np.ndarray, vector: np.ndarray, *, alpha: 
     step = alpha * np.linalg.norm(hidden, axis=-1, keepdims=True) * vector / np.linalg.norm(vector)
     # Each of the two norms, the quotient and the two products may be rounded to the port's precision.
     size = (np.abs(hidden) + 2 * np.abs(step)).max(-1, keepdims=True)
-    plain = _plain(reference.ccs_add, precision, hidden, vector, alpha=alpha)
+    kept = _storing(precision)
+    length, direction = kept(np.linalg.norm(kept(hidden), axis=-1, keepdims=True)), kept(vector)
+    plain = kept(kept(hidden) + kept(kept(alpha * length) * kept(direction / kept(np.linalg.norm(direction)))))
     return hidden + step, _tolerance(precision, plain, hidden + step, size, axis=-1)
 
 
@@ -36,10 +38,9 @@ def per_head(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     return (x.swapaxes(1, 2) @ matrix.mT).swapaxes(1, 2)
 
 
-def _plain(function: Callable[..., torch.Tensor], precision: str, *arrays: np.ndarray, **scalars: float) -> np.ndarray:
-    dtype = getattr(torch, precision)
-    tensors = [torch.tensor(array, dtype=None if array.dtype == bool else dtype) for array in arrays]
-    return function(*tensors, **scalars).double().numpy()
+def _storing(precision: str) -> Callable[[Any], np.ndarray]:
+    """As PyTorch does it: each operation works in float32 or wider, and its result is stored in the precision."""
+    return lambda values: rounded(values, precision).astype(np.float64 if precision == "float64" else np.float32)
 
 
 def _tolerance(precision: str, plain: np.ndarray, exact: np.ndarray, size: Any, axis: int | None = None) -> Any:

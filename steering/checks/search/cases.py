@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import hypothesis
 
-from ..ports import Port, PortLost
-from .check import Check, Trial
+from ...ports import Port, PortLost
+from ..check import Check, Trial
 
 DEEP = 15  # Times as many drawn cases.
 SHRINK_SECONDS = 3.0
@@ -34,9 +34,9 @@ class Search:
     shrink_seconds: float = SHRINK_SECONDS
     # Told of the first failure at once, in case the port does not survive what follows.
     on_failure: Callable[["Search"], None] = lambda _: None
-    # Cases that decided something, the worst error among them as a share of its tolerance, and why others did not.
+    # Cases that decided something, the worst error among them as a fraction of its tolerance, and why others did not.
     decided: int = 0
-    share: float = 0.0
+    fraction: float = 0.0
     skipped: set[str] = field(default_factory=set)
     first: Trial | None = None
     smallest: Trial | None = None
@@ -54,8 +54,8 @@ class Search:
     def attempt(self, case: Any) -> Trial:
         trial = self.check.attempt(self.port, case)
         if not self.first:
-            self.decided += bool(trial.shares or trial.failure)
-            self.share = max([self.share, *trial.shares])
+            self.decided += bool(trial.fractions or trial.failure)
+            self.fraction = max([self.fraction, *trial.fractions])
             self.skipped |= {trial.skipped} - {""}
             if trial.failure:
                 self.first = self.smallest = trial

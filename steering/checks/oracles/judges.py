@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..ports import Port
-from .comparison import Comparison, close
-from .oracle_ccs import CcsOracle
-from .oracle_edits import exact_add, exact_edit
-from .oracle_prism import PrismOracle
+from ...ports import Port
+from ..comparison import Comparison, close
+from .ccs import CcsOracle
+from .edits import exact_add, exact_edit
+from .prism import PrismOracle
 
 Arguments = dict[str, Any]
 

@@ -3,17 +3,18 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ..checks.verdict import Result, Verdict
-from ..io.files import write_json, write_text
-from . import markdown
-from .pages import TEMPLATES, render_page
-from .terminal import percent, printable
+from ...checks.verdict import Result, Verdict
+from ...io.files import write_text
+from .. import markdown
+from ..pages import render_page
+from ..text import printable
+from .terminal import percent
 
 
 def write_reports(verdict: Verdict, **paths: Path | None) -> None:
     """`paths` by format: `json`, `junit`, `markdown` and `html`."""
     if path := paths.pop("json", None):
-        write_json(path, verdict.document())
+        verdict.save(path)
     for name, path in paths.items():
         if path:
             write_text(path, printable({"junit": as_junit, "markdown": as_markdown, "html": as_html}[name](verdict)))
@@ -33,7 +34,7 @@ def as_junit(verdict: Verdict) -> str:
     root = ElementTree.Element("testsuites")
     checks = verdict.checks
     if verdict.shortfall and not verdict.failures:  # A reader of JUnit looks for failures alone.
-        checks = [*checks, Result("verdict", "", "failed", message=verdict.shortfall)]
+        checks = [*checks, Result(id="verdict", statement="", status="failed", message=verdict.shortfall)]
     failed, passed = (sum(result.status == status for result in checks) for status in ("failed", "passed"))
     counts = {"tests": len(checks), "failures": failed, "errors": 0, "skipped": len(checks) - failed - passed}
     suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in counts.items()}, name=verdict.port)
@@ -41,7 +42,7 @@ def as_junit(verdict: Verdict) -> str:
     for result in checks:
         group = result.id.partition(".")[0]
         case = ElementTree.SubElement(suite, "testcase", classname=group, name=result.id, time=str(result.seconds))
-        add_properties(case, {} if result.share is None else {"share of tolerance": f"{result.share:.3g}"})
+        add_properties(case, {} if result.fraction is None else {"share of tolerance": f"{result.fraction:.3g}"})
         if result.status == "failed":
             ElementTree.SubElement(case, "failure", message=result.message.partition("\n")[0]).text = result.details
         elif result.status != "passed":
@@ -54,14 +55,14 @@ def as_markdown(verdict: Verdict) -> str:
     escape = markdown.escape
     blocks = [f"# {escape(verdict.port)} {verdict.outcome}\n", f"{verdict.tally}\n"]
     blocks += [f"{escape(remark)}\n" for remark in verdict.remarks]
-    for trigger, _ in verdict.triggers:
-        blocks.append(f"**Trigger in {escape(trigger.function)}:** {escape('. Also, it '.join(trigger.conditions))}.\n")
-    for fault in verdict.behaves_like:
-        blocks.append(f"**Behaves like:** {escape(fault['cause'])}. **Mend:** {escape(fault['mend'])}.\n")
+    blocks += [f"**Trigger:** {escape(trigger.summary)}\n" for trigger, _ in verdict.triggers]
+    blocks += [
+        f"**Behaves like:** {escape(each.cause)}. **Fix:** {escape(each.fix)}.\n" for each in verdict.behaves_like
+    ]
     blocks += [f"**Warning:** {escape(warning)}\n" for warning in verdict.warnings]
     claims = [(line.id, line.status, line.statement, line.note) for line in verdict.claims]
     blocks += ["## Claims\n", markdown.table(("Claim", "Status", "Statement", "Note"), claims)]
-    checks = [(each.id, each.status, each.cases, percent(each.share), each.note) for each in verdict.checks]
+    checks = [(each.id, each.status, each.cases, percent(each.fraction), each.note) for each in verdict.checks]
     blocks += ["## Checks\n", markdown.table(("Check", "Status", "Cases", "Error / tolerance", "Note"), checks)]
     for result in verdict.failures:
         blocks += [f"### {escape(result.id)}\n", f"{escape(result.statement)}\n", markdown.code_block(result.details)]
@@ -69,4 +70,6 @@ def as_markdown(verdict: Verdict) -> str:
 
 
 def as_html(verdict: Verdict) -> str:
-    return render_page(TEMPLATES / "verdict.html", verdict=verdict, facts=facts(verdict), percent=percent)
+    return render_page(
+        Path(__file__).with_name("templates") / "verdict.html", verdict=verdict, facts=facts(verdict), percent=percent
+    )

@@ -5,29 +5,34 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..ports import Port
-from .check import Check, Trial
-from .comparison import show
+from ...ports import Port
+from ..check import Check, Trial
+from ..comparison import show
+from ..verdict import Result, Trigger
+from .cases import Search
 from .investigation import Finding, ModelSearch
-from .search import Search
-from .verdict import Result, Trigger
+
+
+def untried(check: Check) -> Result:
+    return Result(id=check.id, statement=check.statement, function=check.function)
 
 
 def result_of(search: Search) -> Result:
-    check, share = search.check, search.share
-    result = Result(check.id, check.statement, "passed", check.function, search.decided)
+    check, fraction = search.check, search.fraction
+    result = untried(check)
+    result.status, result.cases = "passed", search.decided
     result.reason = "; ".join(sorted(search.skipped)[:5])
     if trial := search.smallest:
         result.status, result.reason, result.message = "failed", "", str(trial.failure)
         result.input, result.snippet = describe_input(trial), _snippet(search.port, [(check, trial.case)])
-        share = trial.shares[-1] if trial.shares and not isinstance(trial.failure, Exception) else math.inf
+        fraction = trial.fractions[-1] if trial.fractions and not isinstance(trial.failure, Exception) else math.inf
     elif not search.decided:
         result.status = "not covered"
         result.reason = result.reason or "rounding in this precision leaves no case with a clear answer"
-        share = math.inf
+        fraction = math.inf
     elif result.reason:
         result.reason = f"in part: {result.reason}"
-    result.share = share if math.isfinite(share) else None
+    result.fraction = fraction if math.isfinite(fraction) else None
     if isinstance(search, ModelSearch):
         result.families = {family: "passed" if passed else "failed" for family, passed in search.families.items()}
         result.resolution = min(search.resolutions, default=None)

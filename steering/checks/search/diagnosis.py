@@ -5,22 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from ..numerics.precision import EPSILON
-from ..ports import Call, Port, PortError, PortLost
-from .check import Check, Trial
-from .comparison import norm
+from ...numerics.precision import EPSILON
+from ...ports import Call, Port, PortError, PortLost
+from ..check import Check, Trial
+from ..comparison import norm
+from ..verdict import KnownFault
 from .investigation import Finding
 
-# A wrong name misleads more than none: of the cases that either fails, this share must come out alike.
+# A wrong name misleads more than none: of the cases that either fails, this fraction must come out alike.
 AGREEMENT = 0.75
 
 Probe = tuple[Check, Trial]
 Suspect = tuple[dict[str, str], Port]
 
 
-def diagnose(port: Port, checks: Sequence[Check], failed: Check, case: Any) -> list[dict[str, str]]:
-    """The faults of an array function that fit best, as name, cause and mend; none if none fits well."""
-    from ..faults import suspects
+def diagnose(port: Port, checks: Sequence[Check], failed: Check, case: Any) -> list[KnownFault]:
+    """The faults of an array function that fit best; none if none fits well."""
+    from ...faults import suspects
 
     if not (candidates := suspects(str(failed.function), port)):
         return []
@@ -30,9 +31,9 @@ def diagnose(port: Port, checks: Sequence[Check], failed: Check, case: Any) -> l
     return _names(_best(candidates, [(each, each.attempt(port, one)) for each, one in cases], AGREEMENT))
 
 
-def name_finding(port: Port, checks: Sequence[Check], finding: Finding) -> list[dict[str, str]]:
+def name_finding(port: Port, checks: Sequence[Check], finding: Finding) -> list[KnownFault]:
     """The same for one trigger of a whole-model function. The port may have other faults too."""
-    from ..faults import suspects
+    from ...faults import suspects
 
     if finding.history:
         return []
@@ -51,8 +52,8 @@ def name_finding(port: Port, checks: Sequence[Check], finding: Finding) -> list[
     return _names(fitting)
 
 
-def _names(suspects: list[Suspect]) -> list[dict[str, str]]:
-    return [fault for fault, _ in suspects[:3]]
+def _names(suspects: list[Suspect]) -> list[KnownFault]:
+    return [KnownFault.model_validate(fault) for fault, _ in suspects[:3]]
 
 
 def _best(candidates: list[Suspect], probes: list[Probe], least: float) -> list[Suspect]:

@@ -1,4 +1,4 @@
-"""pytest as the engine of `steering verify`, cut off from the settings of the folder that it runs in."""
+"""The pytest session behind `steering verify`, cut off from the settings of the folder that it runs in."""
 
 import contextlib
 import dataclasses
@@ -11,9 +11,9 @@ from unittest.mock import patch
 import pytest
 
 from ..errors import SteeringError
-from .activation import SUITES
-from .run import Run, unfinished
-from .verdict import Result, Verdict
+from ..plugin import SUITES
+from .run import BETWEEN_CHECKS, Run
+from .verdict import Verdict
 
 
 def verify(run: Run, *, workers: str = "0", fail_fast: bool = False) -> Verdict:
@@ -21,7 +21,7 @@ def verify(run: Run, *, workers: str = "0", fail_fast: bool = False) -> Verdict:
         settings = Path(scratch, "pytest.ini")
         settings.write_text("[pytest]\n")
         arguments = ["--pyargs", *SUITES, "-c", str(settings), "--noconftest", "--import-mode=importlib"]
-        arguments += ["--disable-plugin-autoload", "-p", "steering.checks.plugin", "-p", "no:cacheprovider"]
+        arguments += ["--disable-plugin-autoload", "-p", "steering.cli.pytest_options", "-p", "no:cacheprovider"]
         arguments += ["--assert=plain", "--exitfirst"] if fail_fast else ["--assert=plain"]
         variables = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "HYPOTHESIS_STORAGE_DIRECTORY": scratch}
         if workers != "0":
@@ -34,9 +34,7 @@ def verify(run: Run, *, workers: str = "0", fail_fast: bool = False) -> Verdict:
     if "KeyboardInterrupt" in log.getvalue() and status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
     if (status != pytest.ExitCode.OK and run.verdict.passed) or not run.verdict.checks:
-        run.verdict.checks.append(
-            unfinished(Result("pytest", "The checks run.", "not covered"), log.getvalue()[-2000:])
-        )
+        run.verdict.checks.append(BETWEEN_CHECKS.unfinished(log.getvalue()[-2000:]))
     return run.verdict
 
 

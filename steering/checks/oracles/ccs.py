@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..numerics.precision import EPS32, EPSILON, UNDERFLOW
-from ..numerics.rounding import solver_noise, sum_noise
-from ..ports import Port
-from .comparison import Comparison, near, norm
+from ...numerics.precision import EPS32, EPSILON, UNDERFLOW
+from ...numerics.rounding import solver_noise, sum_noise
+from ...ports import Port
+from ..comparison import Comparison, near, norm
 from .subspaces import Spectrum
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ..supervisor import supervise
+from .supervisor import supervise
 
 SUITES = ("steering.properties", "steering.regression")
 
@@ -18,4 +18,4 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
         )
         if is_the_command:
             supervise()
-        early_config.pluginmanager.import_plugin("steering.checks.plugin")
+        early_config.pluginmanager.import_plugin("steering.cli.pytest_options")

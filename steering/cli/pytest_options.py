@@ -5,9 +5,9 @@ from collections.abc import Generator
 
 import pytest
 
+from ..checks.run import Options, Run
 from ..errors import SteeringError
 from ..supervisor import leave
-from .run import Options, Run
 
 RUN = "steering-run"
 
@@ -31,7 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    from ..reports.terminal import summary
+    from ..reports.verdict.terminal import summary
 
     if (run := config.pluginmanager.get_plugin(RUN)) and not (config.option.collectonly or run.misuse):
         terminalreporter.section("steering")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..numerics.precision import EPS32, EPSILON, UNDERFLOW
-from ..numerics.rounding import solver_noise, sum_noise
-from ..ports import Port
-from .comparison import Comparison, close, near, norm
+from ...numerics.precision import EPS32, EPSILON, UNDERFLOW
+from ...numerics.rounding import solver_noise, sum_noise
+from ...ports import Port
+from ..comparison import Comparison, close, near, norm
 from .subspaces import Spectrum
 
 # The reference draws the line of "no signal" at 16ε₃₂. Ports are held only to cases well on either side of it.

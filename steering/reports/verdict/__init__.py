@@ -1,0 +1,1 @@
+"""A verdict in the terminal and in files."""
