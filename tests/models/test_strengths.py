@@ -10,6 +10,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from steering import SteeringError, SteeringWarning, encode
 from steering.models.hooks import Edits, add_vectors, highlight, highlight_with
 from steering.models.sites import cache_argument, sites
+from steering.models.survey.miniatures import miniature
 from steering.models.tiny import tiny_model
 from steering.reference import ccs_add, edit
 
@@ -110,6 +111,17 @@ def test_positions_that_cannot_be_told_or_are_never_met_say_so(llama, tokenizer)
         llama(ids)
     with pytest.raises(SteeringError, match="use one of all,"), add_vectors(llama, {1: VECTOR}, 1, "last"):
         pass
+
+
+def test_a_state_that_does_not_count_its_tokens_has_positions_in_generate_alone():
+    model, ids, vector = miniature("rwkv"), torch.arange(3, 9)[None], torch.linspace(-1, 2, 64)
+    with add_vectors(model, {0: vector}, 0.5, "generated"):
+        output = model.generate(ids, **SETTINGS)
+        with pytest.raises(SteeringError, match="how many tokens"):
+            model(ids[:, -1:], state=model(ids[:, :-1], use_cache=True).state)
+    with add_vectors(model, {0: vector}, 0.5, torch.arange(6 + NEW)[None] >= 6):
+        expected = model(output.sequences).logits[0, 5:-1]
+    torch.testing.assert_close(torch.cat(output.logits), expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from ...errors import SteeringError
-
 # The roles of a call.
 DIRECT = "direct"  # The user's own, outside `generate`.
 PROMPT = "prompt"  # From `generate`, with tokens of the prompt, and perhaps later ones.
@@ -18,6 +16,7 @@ GENERATED = "generated"  # From `generate`, with later tokens alone.
 ASIDE = "aside"  # During `generate` but on another text, such as the negative prompt of guidance.
 CUSTOM = "custom"  # From a decoding loop that does not call `prepare_inputs_for_generation`.
 
+_STATES = ("cache", "cache_params", "past_key_values", "state", "mems")
 PACKED = (
     "continuous batching (generate_batch) packs the requests into one row and shares their prefixes, so a mask, "
     "positions or a strength for each row cannot follow them; use generate"
@@ -32,6 +31,7 @@ class Call(NamedTuple):
     attention_mask: Any = None
     position_ids: Tensor | None = None
     generated: int = 0  # How many tokens `generate` has added to the prompt.
+    is_uncounted: bool = False  # Tokens came before, and nothing says how many.
 
     @property
     def start(self) -> Any:
@@ -102,15 +102,16 @@ class Thread:
         inputs = (inputs[..., 0] if inputs.ndim == 3 else inputs).detach()
         if role == GENERATED:
             return Call(role, inputs)
-        cache = cache_of(given)
+        cached, is_uncounted = _cached(given)
         return Call(
             role,
             inputs,
-            None if cache is None else _length(cache),
+            cached,
             virtual_tokens(model) if role == DIRECT else 0 if role == ASIDE else self.virtual,
             given.get("attention_mask"),
             given.get("position_ids"),
             self.generated if role in (PROMPT, ASIDE) else 0,
+            is_uncounted,
         )
 
 
@@ -137,15 +138,14 @@ def is_packed(given: Mapping[str, Any]) -> bool:
     return "write_index" in given
 
 
-def _length(cache: Any) -> Any:
+def _cached(given: Mapping[str, Any]) -> tuple[Any, bool]:
+    """The length of the cache, and whether the call goes on from a state that does not count its tokens."""
+    if (cache := cache_of(given)) is None:
+        return None, any(given.get(name) is not None for name in _STATES)
     try:
-        return cache.get_seq_length()
-    except ValueError:  # In some releases, a cache of recurrent layers alone does not count tokens.
-        if cache.has_previous_state():
-            raise SteeringError(
-                "this model's cache does not say how many tokens it holds; steer all positions"
-            ) from None
-        return 0
+        return cache.get_seq_length(), False
+    except ValueError:  # In some releases, a cache of recurrent layers alone has no length.
+        return 0, cache.has_previous_state()
 
 
 def virtual_tokens(model: Any) -> int:

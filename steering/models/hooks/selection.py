@@ -81,6 +81,7 @@ class Selection:
 
     def eager(self, call: Call, ids: Tensor | None) -> tuple[Tensor, Tensor] | None:
         """On the CPU, the chosen tokens `[B, T]` and their gains `[K, B, T]`; None if there are none."""
+        self._refuse_uncounted(call)
         self.check_call(call, ids)
         if self.prompt and call.start >= self.prompt.width:
             return None
@@ -92,6 +93,7 @@ class Selection:
 
     def static(self, call: Call) -> Tensor:
         """The gains `[K, B, T]`, with no branch on a tensor's values and nothing of this request but the buffers."""
+        self._refuse_uncounted(call)
         chosen, gains = self._look_up(call, self._static)
         if call.role == GENERATED:
             self.met = True
@@ -126,6 +128,10 @@ class Selection:
         self._read_log()
         if self.prompt:
             self.prompt.check_finished()
+
+    def _refuse_uncounted(self, call: Call) -> None:
+        if call.is_uncounted and self.kind != "all":
+            raise SteeringError("this model's state does not say how many tokens it holds; use generate, or steer all")
 
     def _read_log(self) -> None:
         """Checks, late, the calls that a graph ran without a check, as if they had been one."""
