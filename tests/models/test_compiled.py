@@ -1,6 +1,8 @@
 """Compiled, a steered model gives what it gives eagerly, from one graph for all requests."""
 
 import copy
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
@@ -167,6 +169,17 @@ def test_another_model_keeps_its_graph_and_a_second_steered_one_shares_it(steere
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(torch.no_grad()(first), **batch).result().logits.equal(logits)
     assert (len(backend.inputs), backend.runs) == (2, 5)
+
+
+def test_the_buffers_do_not_keep_a_model_alive(steered, monkeypatch):
+    monkeypatch.setattr(wiring, "_traced", True)
+    model, (batch, mask) = small(), request(0)
+    with steered(model, mask, 0):
+        model(**batch)
+    alive = weakref.ref(model.model.layers[0].self_attn.k_proj)
+    del model
+    gc.collect(), gc.collect()
+    assert alive() is None
 
 
 def test_prompts_of_any_length_share_a_dynamic_graph(steered):

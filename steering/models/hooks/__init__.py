@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,10 @@ from ...errors import SteeringError, SteeringWarning
 from ...kernels import HeadEdit, ScaledEdit, VectorAdd
 from ..claims import claim
 from ..layers import layer_index
-from ..sites import attention_layers, check_window, decoder, geometry, sites
+from ..sites import attention_layers, check_window, decoder, findings, geometry, sites
+
+if TYPE_CHECKING:
+    from .steerers import SiteEdit
 
 # One number for the batch, or one for each of its rows.
 Strength = float | Sequence[float] | Tensor
@@ -54,24 +57,13 @@ def highlight_with(
     """`gains` has, for each channel that is a sum of terms, each term's gain as `read_strength` gives it."""
     from .prompt import Prompt
     from .selection import Selection
-    from .steerers import SiteEdit, Steerer
+    from .steerers import Steerer
     from .wiring import steering
 
-    layers, stack, prompt, gains = sites(model), decoder(model), Prompt(mask), gains or {}
+    stack, prompt, gains = decoder(model), Prompt(mask), gains or {}
     check_window(model, prompt.width, "the prompt")
-    attending, shape = attention_layers(model), geometry(model)
-    active = {(channel, layer % shape.layers): edit for channel, layer, edit in prepared.active}
-    parts, terms = [], list[float | Tensor]()
-    for channel, matrices in prepared.matrices.items():
-        given = gains.get(channel, ())
-        size = (len(given),) * bool(given) + (shape.heads, shape.head_size, shape.head_size)
-        _check_fit(matrices, shape.layers, size)
-        own, idle = slice(len(terms), len(terms) + max(1, len(given))), torch.zeros(()).expand(size)
-        terms += given or [1.0]
-        by_layer = {layer % shape.layers: matrix for layer, matrix in matrices.items()}
-        for layer in sorted({*attending, *by_layer}):
-            site = getattr(layers[layer], channel)
-            parts.append(SiteEdit(site.module, site.view, own, by_layer.get(layer, idle), active.get((channel, layer))))
+    parts = _site_edits(model, prepared, {channel: len(gains.get(channel, ())) for channel in prepared.matrices})
+    terms = [term for channel in prepared.matrices for term in gains.get(channel) or [1.0]]
     selection = Selection(prompt, _for_rows(terms, prompt.rows))
     with (
         claim(stack, _HIGHLIGHTING, joins=(_ADDING,), eager=False),
@@ -82,6 +74,29 @@ def highlight_with(
         _warn_idle("the mask is empty; mark some text")
     elif not selection.met:
         _warn_idle("no highlighted token passed through the model; call it inside the `with` block")
+
+
+def _site_edits(model: Any, prepared: Edits, terms: dict[str, int]) -> list["SiteEdit"]:
+    """Kept while both the model and the edits live, as on a short prompt it shows."""
+    from .buffers import buffers_of
+    from .steerers import SiteEdit
+
+    found, kept = findings(model), buffers_of(decoder(model)).site_edits
+    if (latest := kept.get(prepared)) and latest[0] is found and latest[1] == terms:
+        return latest[2]
+    layers, attending, shape = sites(model), attention_layers(model), geometry(model)
+    active = {(channel, layer % shape.layers): edit for channel, layer, edit in prepared.active}
+    parts, own = [], slice(0, 0)
+    for channel, matrices in prepared.matrices.items():
+        size = (terms[channel],) * bool(terms[channel]) + (shape.heads, shape.head_size, shape.head_size)
+        _check_fit(matrices, shape.layers, size)
+        own, idle = slice(own.stop, own.stop + max(1, terms[channel])), torch.zeros(()).expand(size)
+        by_layer = {layer % shape.layers: matrix for layer, matrix in matrices.items()}
+        for layer in sorted({*attending, *by_layer}):
+            site = getattr(layers[layer], channel)
+            parts.append(SiteEdit(site.module, site.view, own, by_layer.get(layer, idle), active.get((channel, layer))))
+    kept[prepared] = found, terms, parts
+    return parts
 
 
 @contextmanager

@@ -14,6 +14,7 @@ class Buffers:
     def __init__(self) -> None:
         self._held: dict[Hashable, Tensor] = {}
         self.contents: Any = None  # Whose matrices they hold, and where.
+        self.site_edits: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self.may_be_captured = False  # A CUDA graph may read them, so every block must fill them.
 
     def hold(self, key: Hashable, tensor: Tensor, device: torch.device, room: int = 0) -> Tensor:
@@ -60,4 +61,4 @@ _buffers: WeakKeyDictionary[nn.Module, Buffers] = WeakKeyDictionary()
 
 
 def buffers_of(stack: nn.Module) -> Buffers:
-    return _buffers.setdefault(stack, Buffers())
+    return _buffers.get(stack) or _buffers.setdefault(stack, Buffers())

@@ -23,12 +23,13 @@ class Covers:
 
     def add(self, module: nn.Module, name: str, method: Method) -> None:
         """`method` replaces the present one, which it should call."""
+        attributes = vars(module)
         if (entries := self._modules.get(module)) is None:
             entries = self._modules[module] = {}
-            self.add(module, "__getstate__", partial(_state, module.__getstate__, entries))
+            state = partial(_state, module.__getstate__, entries)
+            entries["__getstate__"], attributes["__getstate__"] = (state, attributes.get("__getstate__")), state
             if hasattr(type(module), "__deepcopy__"):  # As with a parametrization, which goes around __getstate__.
                 self.add(module, "__deepcopy__", partial(_deep_copy, module, entries))
-        attributes = vars(module)
         before = attributes.get(name)
         if name in entries and before is entries[name][0]:
             before = entries[name][1]
@@ -42,6 +43,7 @@ class Covers:
         while self._modules:
             module, entries = self._modules.popitem()
             _uncover(vars(module), entries)
+            entries.clear()  # They refer to themselves, which would leave work for the garbage collector.
 
 
 def _uncover(attributes: dict[str, Any], entries: _Entries) -> None:

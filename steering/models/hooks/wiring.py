@@ -7,7 +7,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from itertools import count
 from typing import Any
 
@@ -119,10 +119,8 @@ class _Wiring:
 
     def _choosing(self, inner: Method, link: _Link) -> Method:
         """Covers the decoder: each steerer chooses its tokens once, for all layers."""
-        names = tuple(inspect.signature(type(self._stack).forward).parameters)[1:]
+        names = _parameters(type(self._stack).forward)
         threads, tuned, stack = self._threads, self._tuned, self._stack
-        # After a graph break, Dynamo would trace the host's checks too.
-        choose_eagerly = torch.compiler.disable(self._choose_eagerly)
 
         @wraps(inner, updated=())
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -133,7 +131,7 @@ class _Wiring:
                 _equip_for_tracing()
                 chosen = _choose_statically(link, thread.take_role(), given, thread, tuned, stack)
             else:
-                chosen = choose_eagerly(link, given)
+                chosen = self._choose_eagerly(link, given)
             thread.chosen = chosen
             try:
                 return inner(*args, **kwargs)
@@ -142,6 +140,7 @@ class _Wiring:
 
         return forward
 
+    @torch.compiler.disable  # After a graph break, Dynamo would trace the host's checks too.
     def _choose_eagerly(self, link: _Link, given: dict[str, Any]) -> list[Chosen | None]:
         thread, inputs = self._threads.current, inputs_of(given)
         role = thread.take_eager_role(inputs)
@@ -204,6 +203,11 @@ class _Wiring:
 
             self._covers.add(self._generator, _PREPARE, prepare)
             return getattr(inner, "__self__", None)
+
+
+@cache
+def _parameters(forward: Method) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def _choose_statically(
