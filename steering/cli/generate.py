@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def generate() -> typer.Typer:
-    """Plain and steered greedy text, side by side."""
+    """Plain and steered greedy text, side by side. A list of numbers, as in --alpha 0.1,0.2, is a sweep."""
     # Each setting of any method is an option. Methods that agree on one share a sentence of its help.
     helps: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, method in methods.available().items():
@@ -61,7 +61,10 @@ def _generate(
         raise SteeringError("there is nothing to steer with; give --artifact or --method")
     given = {name: value for name, value in settings.items() if value is not None}
     inputs = read_inputs(Choice.parse(method).method.uses if method else ["artifact"], artifact, heads=heads)
-    choice = Choice.parse(method or _method_for(inputs.artifact, set(given)), given.items())
+    label = method or _method_for(inputs.artifact, set(given))
+    sweep = _sweep(given, methods.get(label.partition(":")[0]).Settings.model_fields)
+    choices = {title: Choice.parse(label, each.items()) for title, each in sweep.items()}
+    choice = next(iter(choices.values()))
     highlights = choice.method.needs == "spans"
     foreign = [name for name in given if not has_setting(choice.name, name)]
     if foreign := foreign + ["marker"] * (marker is not None and not highlights):
@@ -72,21 +75,35 @@ def _generate(
         inputs.artifact.fit_doubts(load_config(model))  # A misfit is met before the weights are loaded.
     loaded = load_model(model, dtype=dtype, device=device)
     engine = TransformersEngine(*loaded, chat=chat)
-    steered, encoder = choice.build(Context(engine, Cache(*loaded), inputs)), engine.encoder
-    warn(steered.doubts())
+    context, encoder = Context(engine, Cache(*loaded), inputs), engine.encoder
 
     def answer(stream: Stream) -> str:
         (tokens,) = stream.generate(max_new_tokens, lambda _, tokens: tokens[-1] in encoder.end_tokens)
         return encoder.tokenizer.decode(tokens, skip_special_tokens=True)
 
-    prompts = [steered.rewrite(plain)]
-    batch = encoder.encode(prompts, max_new_tokens)
+    answers = {}
     with torch.no_grad():
-        steered_answer = answer(steered.start(prompts, batch))
+        for title, each in choices.items():
+            steered = each.build(context)
+            warn(steered.doubts())
+            prompts = [steered.rewrite(plain)]
+            batch = encoder.encode(prompts, max_new_tokens)
+            answers[title] = answer(steered.start(prompts, batch))
         plain_answer = answer(engine.start(encoder.encode([plain], max_new_tokens)))
     notes = [f"Artifact: {steered.artifact}" if steered.artifact else f"Method: {choice.label}"]
     notes += [f'Highlighted: "{encoder.tokenizer.decode(run)}"' for run in _runs(batch.ids[0], batch.highlighted[0])]
-    _show(notes, {"Plain": plain_answer, "Steered": steered_answer})
+    _show(notes, {"Plain": plain_answer} | answers)
+
+
+def _sweep(given: dict[str, str], fields: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """The settings of each steered answer, by its title. Lists of numbers go together, place by place."""
+    numbers = [name for name in given if name in fields and fields[name].annotation is float]
+    lists = {name: [part.strip() for part in given[name].split(",")] for name in numbers if "," in given[name]}
+    if len({len(each) for each in lists.values()}) > 1:
+        raise SteeringError(f"the lists for {' and '.join(lists)} differ in length; give each as many numbers, or one")
+    rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    titled = {", ".join(f"{name} {value}" for name, value in row.items()): given | row for row in rows}
+    return titled or {"Steered": given}
 
 
 def _method_for(artifact: Any, settings: set[str]) -> str:
@@ -124,6 +141,6 @@ def _show(notes: list[str], answers: dict[str, str]) -> None:
     console = Console()
     for note in notes:
         console.print(Text(printable(note)), soft_wrap=True)
-    table = Table(*(Column(title, ratio=1, overflow="fold") for title in answers), expand=True)
+    table = Table(*(Column(Text(printable(title)), ratio=1, overflow="fold") for title in answers), expand=True)
     table.add_row(*(Text(printable(answer)) for answer in answers.values()))
     console.print(table)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import SteeringError
 from .encoding import Batch, Encoder
-from .values import Steering
+from .values import AddedVectors, Positions, Steering
 
 Branch = tuple[int, tuple[int, ...]]  # A row, and tokens that continue it.
 Finished = Callable[[int, list[int]], bool]  # Of a row and its tokens so far.
@@ -59,12 +59,15 @@ class Engine(ABC):
     config: Any  # The model's configuration, as transformers reads it.
     encoder: Encoder
     device = "cpu"
+    positions: tuple[Positions, ...] = ("all",)  # Where it can add vectors.
 
     def check(self, steering: Sequence[Steering]) -> None:
         """Raises unless it can apply all of this."""
         for each in steering:
             if not isinstance(each, self.applies):
                 raise SteeringError(f"{self.name} cannot apply {type(each).__name__}; use another engine or method")
+            if isinstance(each, AddedVectors) and each.positions not in self.positions:
+                raise SteeringError(f"{self.name} cannot steer the positions {each.positions!r}; use another engine")
 
     def start(self, batch: Batch, steering: Sequence[Steering] = (), *, chunk: int = 0) -> Stream:
         """Reads the prompts: `chunk` columns at a time, or all at once."""

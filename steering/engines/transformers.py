@@ -15,7 +15,7 @@ from ..models.hooks import Edits, add_vectors, highlight_with
 from ..models.sites import cache_argument, context_window, decoder, geometry, sites, takes_own_mask
 from .encoding import Batch, Encoder
 from .engine import Branch, Engine, Stream
-from .values import AddedVectors, AttentionBias, HeadEdits, HiddenHighlights, Steering
+from .values import AddedVectors, AttentionBias, HeadEdits, HiddenHighlights, Positions, Steering
 
 _prepared: WeakKeyDictionary[HeadEdits, Edits] = WeakKeyDictionary()
 
@@ -29,7 +29,7 @@ def highlighting(model: Any, mask: Tensor, edits: HeadEdits) -> AbstractContextM
 
 
 class TransformersEngine(Engine):
-    name, applies = "transformers", get_args(Steering)
+    name, applies, positions = "transformers", get_args(Steering), get_args(Positions)
 
     def __init__(self, model: Any, tokenizer: Any, *, window: int | None = None, **encoding: bool) -> None:
         """Of the model's `generation_config`, only the end tokens count. `encoding` is as for `Encoder`."""
@@ -53,6 +53,7 @@ class TransformersStream(Stream):
         self._model, self._cache = model, transformers.DynamicCache()
         self._cache_name = cache_argument(model)
         self._vectors: list[AddedVectors] = []
+        later: list[AddedVectors] = []
         self._biases: list[tuple[Tensor, dict[nn.Module, Tensor]]] = []
         positions, attention = (batch.attention.cumsum(-1) - 1).clamp(min=0), batch.attention
         with ExitStack() as prefill:  # Later tokens are never highlighted, so only the prefill needs the edits.
@@ -61,7 +62,11 @@ class TransformersStream(Stream):
                     case HeadEdits():
                         prefill.enter_context(highlighting(model, batch.highlighted, each))
                     case AddedVectors():
-                        self._vectors.append(each)
+                        if each.positions != "generated":
+                            where = "all" if each.positions == "prompt" else each.positions
+                            prefill.enter_context(add_vectors(model, each.vectors, each.alpha, where))
+                        if each.positions != "prompt":
+                            later.append(each)
                     case AttentionBias():
                         self.add_bias(batch.attention.bool() & (batch.highlighted != each.inverted), each.biases)
                     case HiddenHighlights():
@@ -69,6 +74,7 @@ class TransformersStream(Stream):
             for columns in torch.arange(attention.shape[1]).split(chunk or attention.shape[1]):
                 self._attention = attention[:, : columns[-1] + 1]
                 self.logits = self._forward(batch.ids[:, columns], positions[:, columns], logits=1)[:, 0]
+        self._vectors = later
 
     def add_bias(self, columns: Tensor, biases: Mapping[int, Tensor]) -> None:
         """From now on, each head's bias is added to its attention logits in the `columns [B, T]`."""

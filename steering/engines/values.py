@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from ..reference import prism_matrix
+
+Positions = Literal["all", "all_but_first", "prompt", "generated"]
 
 
 class HeadMatrices(NamedTuple):
@@ -34,10 +36,11 @@ class HeadEdits:
 
 @dataclass(frozen=True, eq=False)
 class AddedVectors:
-    """`h + α‖h‖·v/‖v‖` on every token of a block's output."""
+    """`h + α‖h‖·v/‖v‖` on a block's output, at the tokens that `positions` names."""
 
     vectors: Mapping[int, Tensor]  # [d], by block
     alpha: float
+    positions: Positions = "all"
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from ..engines.transformers import highlighting
 from ..engines.values import HeadEdits, HeadMatrices
 from ..errors import SteeringError
 from ..models.contrasts import learn_contrasts
+from ..models.hooks import Edits, Strength, highlight_with, read_strength
 from ..models.layers import Layers, parse_layers
-from ..models.sites import geometry
+from ..models.sites import configuration, geometry
 from ..reference import Contrast, Profile
 from ..storage.artifact import Artifact, Doubt, warn
 from ..storage.provenance import Provenance
@@ -50,6 +53,7 @@ class Highlighting(Artifact):
     provenance: Provenance | None = None
     # The latest edits, with their doubts, as `apply` is entered once for every prompt.
     _latest: dict[object, tuple[HeadEdits, list[Doubt]]] = field(default_factory=dict, init=False, repr=False)
+    _latest_terms: dict[object, "_Terms"] = field(default_factory=dict, init=False, repr=False)
 
     @property
     @abstractmethod
@@ -81,6 +85,24 @@ class Highlighting(Artifact):
             return [Doubt("other model", what, fix="is it another model's?")]
         return []
 
+    def _apply(
+        self, model: Any, mask: Tensor, layers: Layers, edits: Callable[..., HeadEdits], **strengths: Strength
+    ) -> AbstractContextManager[None]:
+        """`edits` is linear in its gains, so with a gain for each row it is a sum of one term for each gain."""
+        config, gains = configuration(model), {name: read_strength(name, each) for name, each in strengths.items()}
+        if not any(isinstance(gain, Tensor) for gain in gains.values()):
+            return highlighting(model, mask, edits(config, **gains, layers=layers))
+        self.check_fit(config)
+        used = [name for name, gain in gains.items() if isinstance(gain, Tensor) or gain]
+        rows = self._rows(layers, geometry(config).layers)
+        if (terms := self._latest_terms.get(settings := (*rows.items(), *used))) is None:
+            none = dict.fromkeys(gains, 0.0)
+            terms = _Terms({name: edits(config, **none | {name: 1.0}, layers=layers) for name in used})
+            self._latest_terms.clear()
+            self._latest_terms[settings] = terms
+        by_channel = {channel: [gains[name] for name in names] for channel, names in terms.names.items()}
+        return highlight_with(model, mask, terms.edits, by_channel)
+
     def _edits(
         self, config: Any, layers: Layers, gains: Mapping[str, float], channels: Callable[[], dict[str, HeadMatrices]]
     ) -> HeadEdits:
@@ -106,6 +128,20 @@ class Highlighting(Artifact):
         if missing := [layer for layer in chosen if layer not in rows]:
             raise SteeringError(f"the artifact has no layer {missing[0]}; choose among {sorted(rows)}")
         return {layer: rows[layer] for layer in chosen}
+
+
+class _Terms:
+    """From the edits of each named gain at 1: each channel's gains by name, and its matrices `[K, H, d, d]`."""
+
+    def __init__(self, units: Mapping[str, HeadEdits]) -> None:
+        self.names: dict[str, list[str]] = {}
+        stacked = []
+        with torch.inference_mode(False):  # A later call may need gradients.
+            for channel in ("key", "value"):
+                terms = {name: matrices for name, unit in units.items() if (matrices := unit.matrices(channel))}
+                self.names[channel], first = list(terms), next(iter(terms.values()), {})
+                stacked.append({layer: torch.stack([each[layer] for each in terms.values()]) for layer in first})
+            self.edits = Edits(*stacked)
 
 
 def _idle_channels(edits: HeadEdits) -> list[Doubt]:

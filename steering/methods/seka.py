@@ -12,13 +12,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..engines.transformers import highlighting
 from ..engines.values import HeadEdits, HeadMatrices
 from ..errors import SteeringError
 from ..models.contrasts import learn_contrasts
+from ..models.hooks import Strength
 from ..models.layers import Layers
 from ..models.pairs import Pairs, read_pairs
-from ..models.sites import configuration
 from ..reference import Contrast, decompose, seka_matrix, seka_projectors
 from ..storage.artifact import Doubt, warn
 from ..storage.format import Stored, write
@@ -55,11 +54,13 @@ class Seka(Highlighting):
         return {"positive": self.positive} | ({} if self.negative is None else {"negative": self.negative})
 
     def apply(
-        self, model: Any, mask: Tensor, *, gain_pos: float = 1.0, gain_neg: float = 0.0, layers: Layers = "all"
+        self, model: Any, mask: Tensor, *, gain_pos: Strength = 1.0, gain_neg: Strength = 0.0, layers: Layers = "all"
     ) -> AbstractContextManager[None]:
-        """Within the `with` block, masked keys become `k + (g⁺P⁺k + g⁻P⁻k)/2`, or `k + g⁺P⁺k` without a `P⁻`."""
-        edits = self.edits(configuration(model), gain_pos=gain_pos, gain_neg=gain_neg, layers=layers)
-        return highlighting(model, mask, edits)
+        """Within the `with` block, masked keys become `k + (g⁺P⁺k + g⁻P⁻k)/2`, or `k + g⁺P⁺k` without a `P⁻`.
+
+        A gain is one number, or one for each row.
+        """
+        return self._apply(model, mask, layers, self.edits, gain_pos=gain_pos, gain_neg=gain_neg)
 
     def edits(self, config: Any, *, gain_pos: float, gain_neg: float = 0.0, layers: Layers = "all") -> HeadEdits:
         """What `apply` does, for any engine."""

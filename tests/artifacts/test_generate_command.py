@@ -17,7 +17,13 @@ def generate(cli, learned, model_folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings"), [("prism", {"gain_k": 3, "gain_v": 2}), ("seka", {"gain_pos": 9}), ("ccs", {"alpha": 1})]
+    ("kind", "settings"),
+    [
+        ("prism", {"gain_k": 3, "gain_v": 2}),
+        ("seka", {"gain_pos": 9}),
+        ("ccs", {"alpha": 1}),
+        *(("ccs", {"alpha": 1, "positions": where}) for where in ("all_but_first", "prompt", "generated")),
+    ],
 )
 def test_the_answers_are_the_librarys(kind, settings, generate, learned, model, tokenizer, monkeypatch):
     shown, marked = [], "Ann left. **She lives in Oslo.** Ann lives in"
@@ -33,6 +39,17 @@ def test_the_answers_are_the_librarys(kind, settings, generate, learned, model, 
     with learned[kind].apply(model, *([] if kind == "ccs" else [mask]), **settings):
         steered = answer()
     assert shown == [{"Plain": answer(), "Steered": steered}] and steered != answer()
+
+
+def test_several_numbers_for_a_setting_are_a_sweep(generate, monkeypatch):
+    shown = []
+    monkeypatch.setattr(import_module("steering.cli.generate"), "_show", lambda notes, answers: shown.append(answers))
+    for gain_k, gain_v in [("3, -2", "2,0"), (3, 2), (-2, 0)]:
+        options = f"--gain-k={gain_k}", f"--gain-v={gain_v}", "--layers=1,2", "--max-new-tokens=6"
+        assert generate("prism", "Ann left. **She lives in Oslo.** Ann lives in", *options).returncode == 0
+    sweep, first, second = shown
+    expected = {"gain_k 3, gain_v 2": first["Steered"], "gain_k -2, gain_v 0": second["Steered"]}
+    assert sweep == {"Plain": first["Plain"], **expected} and first != second
 
 
 def test_decoding_is_greedy_whatever_the_checkpoint_asks_for(generate, model_folder, tmp_path):
@@ -62,6 +79,9 @@ def test_the_highlighted_tokens_are_shown_as_inert_text(generate):
         ("prism", ["**a**", "--method", "spa"], "uses the option artifact"),
         ("prism", ["**a**", "--method", "seka"], "a method needs Seka"),
         ("ccs", ["a", "--marker", "@"], "--marker is not for this artifact"),
+        ("prism", ["**a**", "--gain-k", "1,2", "--gain-v", "1,2,3"], "differ in length"),
+        ("ccs", ["a", "--alpha", "1,x"], "alpha is x"),
+        ("ccs", ["a", "--positions", "last"], "positions is last"),
         ("ccs", ["a", "--target", "joy"], "not a class"),
     ],
 )

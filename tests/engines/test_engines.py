@@ -9,8 +9,10 @@ import torch
 
 from steering import SteeringError
 from steering.engines.encoding import Prompt
+from steering.engines.engine import Engine
 from steering.engines.port import PortEngine
 from steering.engines.values import AddedVectors, AttentionBias, HeadEdits, HeadMatrices, HiddenHighlights
+from steering.models.hooks import add_vectors
 from steering.models.tiny import save_tiny
 from steering.ports import load_port
 from steering.ports.protocol import PortRaised
@@ -88,6 +90,25 @@ def test_a_port_as_an_engine_answers_as_the_engine_behind_it(port, engine):
     torch.testing.assert_close(*(each.start(batch, edits).logits for each in engines), atol=1e-4, rtol=0)
     ours, theirs = (each.start(batch, edits).generate(4, lambda row, tokens: row == 1) for each in engines)
     assert ours == theirs and list(map(len, ours)) == [4, 1]
+
+
+@pytest.mark.parametrize("positions", ["all", "all_but_first", "prompt", "generated"])
+def test_a_vector_reaches_its_positions_through_padding_and_chunks(positions, engine):
+    batch, vectors = engine.encoder.encode([Prompt("The cat sat on a"), Prompt("Ann left")]), {1: torch.ones(48)}
+    stream, tokens = engine.start(batch, [AddedVectors(vectors, 0.5, positions)], chunk=2), torch.tensor([[7, 8]] * 2)
+    actual = torch.cat([stream.logits[:, None], stream.feed(tokens)], 1)
+    for row, real in enumerate(batch.attention.bool()):
+        ids = torch.cat([batch.ids[row, real], tokens[row]])[None]
+        column, length = torch.arange(ids.shape[1])[None], real.sum()
+        masks = {"all": column >= 0, "all_but_first": column > 0, "prompt": column < length}
+        with add_vectors(engine.model, vectors, 0.5, masks.get(positions, column >= length)):
+            torch.testing.assert_close(actual[row], engine.model(ids).logits[0, -3:], atol=1e-4, rtol=0)
+
+
+def test_an_engine_refuses_positions_that_it_does_not_list(engine, monkeypatch):
+    monkeypatch.setattr(engine, "positions", Engine.positions)
+    with pytest.raises(SteeringError, match="cannot steer the positions 'prompt'"):
+        engine.check([AddedVectors({0: torch.ones(48)}, 1, "prompt")])
 
 
 @pytest.mark.parametrize("value", [AddedVectors({0: torch.ones(48)}, 1), AttentionBias({}), HiddenHighlights()])

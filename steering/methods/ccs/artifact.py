@@ -12,8 +12,9 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor
 
+from ...engines.values import Positions
 from ...errors import SteeringError
-from ...models.hooks import add_vectors
+from ...models.hooks import Strength, add_vectors
 from ...models.layers import Layers, layer_index, parse_layers
 from ...models.moments import learn_moments
 from ...models.sites import configuration, geometry
@@ -90,10 +91,15 @@ class Ccs(Artifact):
         """About the vector that the statistics give. Raises if that is zero."""
         return solve(_at(self.classes, self.layers.index(self.layer)), self.recipe)[1]
 
-    def apply(self, model: Any, *, alpha: float = 0.2) -> AbstractContextManager[None]:
-        """Within the `with` block, every token's state at the block's output becomes `h + α‖h‖·v/‖v‖`."""
+    def apply(
+        self, model: Any, *, alpha: Strength = 0.2, positions: Positions | Tensor = "all"
+    ) -> AbstractContextManager[None]:
+        """Within the `with` block, each chosen token's state at the block's output becomes `h + α‖h‖·v/‖v‖`.
+
+        `alpha` is one number, or one for each row. `positions` is a name, or a bool mask with the prompt's shape.
+        """
         self.check_fit(configuration(model))
-        return add_vectors(model, {self.layer: self.vector}, alpha)
+        return add_vectors(model, {self.layer: self.vector}, alpha, positions)
 
     def refit(
         self,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from ...engines.values import AddedVectors
+from ...engines.values import AddedVectors, Positions
 from ...errors import SteeringError
 from ...io.tables import read_labelled
 from ...models.layers import layer_index
@@ -59,6 +59,9 @@ class VectorMethod(Method):
 
     class Settings(Options):
         alpha: float = Field(0.2, description="The strength.")
+        positions: Positions | None = Field(
+            None, description="The tokens to steer: all (the default), all_but_first, prompt or generated."
+        )
         layer: str = Field("middle", pattern=r"^(middle|-?[0-9]{1,9})$", description="One block's number, or middle.")
         texts: int = Field(300, ge=FEWEST_TEXTS, description="The most texts of each class to learn from.")
         target: str | None = Field(None, description="Another class than the artifact's target.")
@@ -83,12 +86,13 @@ class VectorMethod(Method):
         return self.with_settings({"target": target})
 
     def steering(self) -> list[AddedVectors]:
+        how: Any = self.settings.alpha, self.settings.positions or "all"
         if self.given:
-            return [AddedVectors({self.artifact.layer: self.artifact.vector}, self.settings.alpha)]
+            return [AddedVectors({self.artifact.layer: self.artifact.vector}, *how)]
         if not self.context.classes:
             raise SteeringError("this method learns from a task's labelled texts; run it on a task that has them")
         vector = self.vector(self.context.classes, self.settings.target)
-        return [AddedVectors({self._layer: vector}, self.settings.alpha)]
+        return [AddedVectors({self._layer: vector}, *how)]
 
     def vector(self, classes: Mapping[str, list[str]], target: str) -> Tensor:
         recipe = Recipe(target, self._layer, self.values.get("k", 1), self.values.get("r", 0.0), self.formula, NEUTRAL)

@@ -9,13 +9,12 @@ from typing import Any, Self, get_args
 import torch
 from torch import Tensor
 
-from ...engines.transformers import highlighting
 from ...engines.values import HeadEdits, HeadMatrices
 from ...errors import SteeringError
 from ...models.contrasts import learn_contrasts
+from ...models.hooks import Strength
 from ...models.layers import Layers
 from ...models.pairs import Pairs, read_pairs
-from ...models.sites import configuration
 from ...reference import Contrast, Profile, prism_projection, prism_spectrum
 from ...storage.artifact import Doubt, warn
 from ...storage.format import Stored, write
@@ -85,10 +84,13 @@ class Prism(Highlighting):
         return {name: channel.projector for name, channel in self.channels.items()}
 
     def apply(
-        self, model: Any, mask: Tensor, *, gain_k: float = 0.4, gain_v: float = 0.0, layers: Layers = "all"
+        self, model: Any, mask: Tensor, *, gain_k: Strength = 0.4, gain_v: Strength = 0.0, layers: Layers = "all"
     ) -> AbstractContextManager[None]:
-        """Within the `with` block, the keys and values of the masked tokens become `x + g·w·Px`."""
-        return highlighting(model, mask, self.edits(configuration(model), gain_k=gain_k, gain_v=gain_v, layers=layers))
+        """Within the `with` block, the keys and values of the masked tokens become `x + g·w·Px`.
+
+        A gain is one number, or one for each row.
+        """
+        return self._apply(model, mask, layers, self.edits, gain_k=gain_k, gain_v=gain_v)
 
     def edits(self, config: Any, *, gain_k: float, gain_v: float = 0.0, layers: Layers = "all") -> HeadEdits:
         """What `apply` does, for any engine."""
