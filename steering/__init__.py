@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from .methods.ccs.artifact import Ccs, learn_ccs
     from .methods.prism.artifact import Prism, learn_prism
     from .methods.seka import Seka, learn_seka
+    from .methods.vector import ControlVector
     from .models.sites import name_sites
     from .models.spans import encode
 
 __all__ = [
     "Ccs",
+    "ControlVector",
     "Prism",
     "Seka",
     "SteeringError",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that `steering --help` and the pytest plugin do not wait for torch.
 _HOMES = {
     "Ccs": ".methods.ccs.artifact",
+    "ControlVector": ".methods.vector",
     "Prism": ".methods.prism.artifact",
     "Seka": ".methods.seka",
     "encode": ".models.spans",

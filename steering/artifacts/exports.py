@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from ..io.files import replacing
 from ..methods.ccs.artifact import Ccs
 from ..methods.prism.artifact import Channel, Prism
 from ..methods.seka import Seka
+from ..methods.vector import ControlVector, gguf_architecture
 from .authors import NEGATIVE, POSITIVE, other_half
+from .divergence import report_divergence
 
-# By the `model_type` of transformers, where llama.cpp has another name for it.
-_GGUF_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gpt_neox": "gptneox"}
 # The blocks of `base_model`, where they are not its `layers`.
 _BLOCKS = {"gpt2": "h", "gemma3": "language_model.layers"}
 
@@ -34,36 +35,58 @@ def export(artifact: object, format: str, path: Path, **options: object) -> list
     return writers[format](artifact, path, **options)
 
 
-def export_gguf(ccs: Ccs, path: Path, alpha: float = 0.2) -> list[str]:
+def export_gguf(ccs: Ccs, path: Path, alpha: float = 0.2, model: str | None = None) -> list[str]:
+    fixed = ControlVector({ccs.layer: _fixed_vector(ccs, alpha)}, _architecture(ccs))
+    _check_gguf_blocks(fixed)
+    distance = report_divergence(ccs, fixed, alpha, model)
+    return [_write_gguf(fixed, path, _scaling(ccs, alpha)), _scaling(ccs, alpha), distance]
+
+
+def export_control_vector(vector: ControlVector, path: Path, alpha: float = 1.0) -> list[str]:
+    vector.doubts()
+    _check_gguf_blocks(vector)
+    if vector.depth is not None:
+        raise SteeringError("the rows of a stacked tensor name no blocks without a model; name each vector layers.N")
+    scaled = {block: (alpha * each).float() for block, each in vector.vectors.items()}
+    _check_range(torch.stack(list(scaled.values())), alpha)
+    return [_write_gguf(replace(vector, vectors=scaled), path, f"A {vector}, times {alpha:g}.")]
+
+
+def _check_gguf_blocks(vector: ControlVector) -> None:
+    if 0 in vector.vectors:
+        raise SteeringError("llama.cpp cannot steer block 0; use a vector at later layers, or for CCS lm-eval's format")
+    if min(vector.vectors) < 0:
+        raise SteeringError("GGUF cannot count layers from the end; number them from 0")
+
+
+def _write_gguf(vector: ControlVector, path: Path, description: str) -> str:
     """llama.cpp adds `direction.N` to the output of block N, counted from zero."""
-    if ccs.layer == 0:
-        raise SteeringError(
-            "llama.cpp cannot steer block 0; learn the vector at a later layer, or use lm-eval's format"
-        )
-    architecture, vector = _architecture(ccs), _fixed_vector(ccs, alpha)
     with replacing(path) as scratch:
         writer = GGUFWriter(scratch, "controlvector")
-        writer.add_string("controlvector.model_hint", _GGUF_ARCHITECTURES.get(architecture, architecture))
-        writer.add_int32("controlvector.layer_count", 1)  # It counts the directions, not the model's blocks.
-        writer.add_description(_scaling(ccs, alpha))
-        writer.add_tensor(f"direction.{ccs.layer}", vector.numpy())
+        if vector.architecture:
+            writer.add_string("controlvector.model_hint", gguf_architecture(vector.architecture))
+        writer.add_int32("controlvector.layer_count", len(vector.vectors))  # Not the model's blocks.
+        writer.add_description(description)
+        for block, direction in vector.vectors.items():
+            writer.add_tensor(f"direction.{block}", direction.numpy())
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
         finally:
             writer.close()
-    return [f"Wrote {path}, for llama.cpp's --control-vector.", _scaling(ccs, alpha)]
+    return f"Wrote {path}, for llama.cpp's --control-vector."
 
 
-def export_lm_eval(ccs: Ccs, path: Path, alpha: float = 0.2) -> list[str]:
+def export_lm_eval(ccs: Ccs, path: Path, alpha: float = 0.2, model: str | None = None) -> list[str]:
     if path.suffix not in (".pt", ".pth"):
         raise SteeringError(f"lm-eval goes by the file's name, and would refuse {path.name}; end it in .pt")
-    _fixed_vector(ccs, alpha)  # lm-eval multiplies the two, and the product must be finite.
+    fixed = ControlVector({ccs.layer: _fixed_vector(ccs, alpha)})
     steer = {"steering_vector": _fixed_vector(ccs, 1), "steering_coefficient": alpha, "action": "add"}
     hookpoint = f"{_BLOCKS.get(_architecture(ccs), 'layers')}.{ccs.layer}"
+    distance = report_divergence(ccs, fixed, alpha, model)
     _save({path: {hookpoint: steer | {"bias": None, "head_index": None}}})
-    return [f"Wrote {path}, for the steer_path of lm-eval's `steered` model.", _scaling(ccs, alpha)]
+    return [f"Wrote {path}, for the steer_path of lm-eval's `steered` model.", _scaling(ccs, alpha), distance]
 
 
 def _architecture(ccs: Ccs) -> str:
@@ -75,7 +98,10 @@ def _architecture(ccs: Ccs) -> str:
 def _fixed_vector(ccs: Ccs, alpha: float) -> Tensor:
     if not (ccs.vector.any() and ccs.mean_norm > 0):
         raise SteeringError("the vector or its mean norm is zero, so it would steer nothing; learn it again")
-    vector = (alpha * ccs.mean_norm * ccs.vector / ccs.vector.norm()).float()
+    return _check_range((alpha * ccs.mean_norm * ccs.vector / ccs.vector.norm()).float(), alpha)
+
+
+def _check_range(vector: Tensor, alpha: float) -> Tensor:
     if not (vector.isfinite().all() and vector.any()):
         raise SteeringError(f"alpha is {alpha}, which leaves no vector in float32; give a number such as 0.2")
     return vector
@@ -85,7 +111,7 @@ def _scaling(ccs: Ccs, alpha: float) -> str:
     return (
         f"This format adds a fixed vector, where CCS scales by each token's own norm. The vector at block {ccs.layer} "
         f"has length {abs(alpha) * ccs.mean_norm:.4g}: alpha {alpha:g} times the mean norm in learning, "
-        f"{ccs.mean_norm:.4g}. Tokens with a far larger norm, such as the first, are steered less, so check the effect."
+        f"{ccs.mean_norm:.4g}. Tokens with a far larger norm, such as the first, are steered less."
     )
 
 
@@ -124,6 +150,7 @@ def _save(files: dict[Path, dict[str, Any]]) -> None:
 
 _WRITERS: dict[type, dict[str, Callable[..., list[str]]]] = {
     Ccs: {"gguf": export_gguf, "lm-eval": export_lm_eval},
+    ControlVector: {"gguf": export_control_vector},
     Prism: {"authors": export_prism},
     Seka: {"authors": export_seka},
 }

@@ -16,14 +16,20 @@ class Format(StrEnum):
 
 
 def export(
-    file: Annotated[Path, typer.Argument(help="Ours, or one of the authors' .pt files.", show_default=False)],
+    file: Annotated[Path, typer.Argument(help="Ours, the authors' .pt, or a control vector.", show_default=False)],
     format: Annotated[
         Format,
-        typer.Option(case_sensitive=False, help="gguf or lm-eval for CCS; authors for Prism-Δ and SEKA."),
+        typer.Option(case_sensitive=False, help="gguf or lm-eval for vectors; authors for Prism-Δ and SEKA."),
     ],
     out: Annotated[Path, typer.Option(dir_okay=False, help="The file to write.", show_default=False)],
-    alpha: Annotated[float | None, typer.Option(help="CCS: the strength. Default: 0.2.")] = None,
+    alpha: Annotated[
+        float | None, typer.Option(help="The strength. Default: 0.2 for CCS, 1 for a control vector.")
+    ] = None,
     keys_only: Annotated[bool, typer.Option("--keys-only", help="Prism-Δ: leave out the values.")] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(help="CCS: the model to measure the export on. Default: its own, if it is on this machine."),
+    ] = None,
 ) -> None:
     """Write an artifact for llama.cpp, lm-eval or the authors' code."""
     from ..artifacts.exports import export
@@ -31,7 +37,8 @@ def export(
     from ..reports.text import printable
 
     refuse_to_overwrite([file], [out])
-    options = ({} if alpha is None else {"alpha": alpha}) | ({"keys_only": True} if keys_only else {})
+    given = {"alpha": alpha, "keys_only": keys_only or None, "model": model}
+    options = {name: value for name, value in given.items() if value is not None}
     print(printable("\n".join(export(load(file), format, out, **options))))
 
 

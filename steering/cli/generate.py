@@ -36,7 +36,7 @@ def generate() -> typer.Typer:
 def _generate(
     prompt: Annotated[str, typer.Argument(help=r"With **highlights**, if the method needs them; \** is plain text.")],
     model: Model,
-    artifact: Annotated[Path | None, typer.Option(help="Ours, or one of the authors' .pt files.")] = None,
+    artifact: Annotated[Path | None, typer.Option(help="Ours, the authors' .pt, or a control vector.")] = None,
     method: Annotated[str | None, typer.Option(help="As in `steering bench`. Default: the artifact's own.")] = None,
     heads: Annotated[Path | None, typer.Option(help='Chosen heads, as JSON: {"layer": [heads]}.')] = None,
     marker: Annotated[str | None, typer.Option(help="One marker, or two with a space between. Default: **.")] = None,

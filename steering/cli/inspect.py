@@ -13,7 +13,7 @@ from .verdicts import HtmlPath, JsonPath
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="Ours, or one of the authors' .pt files.", show_default=False)],
+    file: Annotated[Path, typer.Argument(help="Ours, the authors' .pt, or a control vector.", show_default=False)],
     other: Annotated[Path | None, typer.Argument(help="A second artifact, to compare with the first.")] = None,
     model: Annotated[str | None, typer.Option(help="A Hub id or a model folder that the files must fit.")] = None,
     html: HtmlPath = None,

@@ -13,7 +13,7 @@ from ..models.layers import layer_index
 from ..models.sites import geometry
 from .encoding import Batch
 from .engine import Engine
-from .values import AddedVectors, HeadEdits, HeadMatrices, Steering
+from .values import AddedVectors, FixedVectors, HeadEdits, HeadMatrices, Steering
 
 
 class EnginePort:
@@ -34,6 +34,16 @@ class EnginePort:
         engine, (ids, attention, vector) = self.engine(model), arrays
         vectors = {layer_index(layer, geometry(engine.config).layers): torch.tensor(vector).float()}
         return _logits(engine, _batch(ids, attention, np.zeros_like(ids)), AddedVectors(vectors, alpha), continuation)
+
+    def vector_logits(
+        self, model: str, *arrays: np.ndarray, layers: list[int], alpha: float, continuation: np.ndarray
+    ) -> np.ndarray:
+        engine, (ids, attention, vectors) = self.engine(model), arrays
+        if FixedVectors not in engine.applies:
+            raise NotImplementedError("fixed vectors")
+        blocks = [layer_index(layer, geometry(engine.config).layers) for layer in layers]
+        steering = FixedVectors(dict(zip(blocks, torch.tensor(vectors).float(), strict=True)), alpha)
+        return _logits(engine, _batch(ids, attention, np.zeros_like(ids)), steering, continuation)
 
     def prism_generate(
         self, model: str, *arrays: np.ndarray, gain_k: float, gain_v: float, layers: list[int], **decoding: int

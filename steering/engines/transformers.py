@@ -15,7 +15,7 @@ from ..models.hooks import Edits, add_vectors, highlight_with
 from ..models.sites import cache_argument, context_window, decoder, geometry, sites, takes_own_mask
 from .encoding import Batch, Encoder
 from .engine import Branch, Engine, Stream
-from .values import AddedVectors, AttentionBias, HeadEdits, HiddenHighlights, Positions, Steering
+from .values import AddedVectors, AttentionBias, FixedVectors, HeadEdits, HiddenHighlights, Positions, Steering
 
 _prepared: WeakKeyDictionary[HeadEdits, Edits] = WeakKeyDictionary()
 
@@ -26,6 +26,10 @@ def highlighting(model: Any, mask: Tensor, edits: HeadEdits) -> AbstractContextM
         with torch.inference_mode(False):  # A later call may need gradients.
             _prepared[edits] = Edits(edits.matrices("key"), edits.matrices("value"))
     return highlight_with(model, mask, _prepared[edits])
+
+
+def _adding(model: Any, value: AddedVectors | FixedVectors, positions: Positions) -> AbstractContextManager[None]:
+    return add_vectors(model, value.vectors, value.alpha, positions, fixed=isinstance(value, FixedVectors))
 
 
 class TransformersEngine(Engine):
@@ -52,8 +56,8 @@ class TransformersStream(Stream):
         # Without a configuration the cache keeps every column, also in sliding-window layers, whose masks hide them.
         self._model, self._cache = model, transformers.DynamicCache()
         self._cache_name = cache_argument(model)
-        self._vectors: list[AddedVectors] = []
-        later: list[AddedVectors] = []
+        self._vectors: list[AddedVectors | FixedVectors] = []
+        later: list[AddedVectors | FixedVectors] = []
         self._biases: list[tuple[Tensor, dict[nn.Module, Tensor]]] = []
         positions, attention = (batch.attention.cumsum(-1) - 1).clamp(min=0), batch.attention
         with ExitStack() as prefill:  # Later tokens are never highlighted, so only the prefill needs the edits.
@@ -61,10 +65,10 @@ class TransformersStream(Stream):
                 match each:
                     case HeadEdits():
                         prefill.enter_context(highlighting(model, batch.highlighted, each))
-                    case AddedVectors():
+                    case AddedVectors() | FixedVectors():
                         if each.positions != "generated":
                             where = "all" if each.positions == "prompt" else each.positions
-                            prefill.enter_context(add_vectors(model, each.vectors, each.alpha, where))
+                            prefill.enter_context(_adding(model, each, where))
                         if each.positions != "prompt":
                             later.append(each)
                     case AttentionBias():
@@ -121,7 +125,7 @@ class TransformersStream(Stream):
         inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
         with ExitStack() as hooks:
             for each in self._vectors:
-                hooks.enter_context(add_vectors(self._model, each.vectors, each.alpha))
+                hooks.enter_context(_adding(self._model, each, "all"))
             for columns, biases in self._biases:
                 # Tokens that come after the prompt keep their attention.
                 columns = nn.functional.pad(columns, (0, self._attention.shape[-1] - columns.shape[1]))

@@ -44,6 +44,15 @@ class AddedVectors:
 
 
 @dataclass(frozen=True, eq=False)
+class FixedVectors:
+    """`h + αv` on a block's output, at the tokens that `positions` names."""
+
+    vectors: Mapping[int, Tensor]  # [d], by block
+    alpha: float
+    positions: Positions = "all"
+
+
+@dataclass(frozen=True, eq=False)
 class AttentionBias:
     """A number for each query head, added to its attention logits for the highlighted tokens."""
 
@@ -55,4 +64,4 @@ class HiddenHighlights:
     """No token attends to the highlighted ones, which keep their positions."""
 
 
-Steering = HeadEdits | AddedVectors | AttentionBias | HiddenHighlights
+Steering = HeadEdits | AddedVectors | FixedVectors | AttentionBias | HiddenHighlights

@@ -22,6 +22,7 @@ _BUILT_IN = {
     "ccs": "steering.methods.ccs.method:CcsMethod",
     "mean_difference": "steering.methods.ccs.method:MeanDifference",
     "unprojected": "steering.methods.ccs.method:Unprojected",
+    "vector": "steering.methods.vector:ControlVectorMethod",
     "span_bias": "steering.methods.span_bias:SpanBias",
 }
 

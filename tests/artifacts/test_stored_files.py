@@ -72,7 +72,7 @@ def test_a_file_that_is_no_whole_artifact_is_refused(tmp_path):
         path.write_bytes(content)
         refused(path, "truncated or is no artifact")
     save_file({"weight": torch.ones(1)}, path)
-    refused(path, "not a steering-artifact file")
+    refused(path, "no artifact of ours")
     save_file({}, path, {"steering": "[" * 100_000})
     refused(path, "no artifact")
     save_file({}, path, {"steering": json.dumps(document(source) | {"version": 2})})

@@ -1,3 +1,5 @@
+import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import gguf
@@ -6,6 +8,7 @@ import torch
 from lm_eval.models.hf_steered import SteeredModel
 
 import steering
+from steering.models.pairs import read_pairs
 from steering.models.sites import sites
 from steering.models.tiny import FAMILIES, tiny_model, tiny_tokenizer
 
@@ -101,3 +104,29 @@ def test_a_full_disk_leaves_the_earlier_file(fresh, export, tmp_path, monkeypatc
     monkeypatch.setattr(gguf.GGUFWriter, "write_tensors_to_file", fail)
     assert "No space left" in export(fresh("ccs"), "gguf", out).stderr
     assert out.read_text() == "earlier" and not list(tmp_path.glob(".*"))
+
+
+def test_the_distance_from_ccs_is_measured_or_said_to_be_missing(fresh, export, tmp_path):
+    ccs, model, tokenizer, out = fresh("ccs"), tiny_model("llama"), tiny_tokenizer(), tmp_path / "v.gguf"
+    assert "was not measured" in export(ccs, "gguf", out).stdout
+    assert export(ccs, "gguf", tmp_path / "no.gguf", "--model", tmp_path).returncode == 2
+    assert not (tmp_path / "no.gguf").exists()
+
+    for part in (model, tokenizer):
+        part.save_pretrained(folder := tmp_path / "model")
+    rows = [torch.tensor([tokenizer.encode(fields["context_1"])]) for _, fields in read_pairs()[:16]]
+
+    @torch.no_grad()
+    def predictions(steered):
+        with steered:
+            return torch.cat([model(ids).logits[0] for ids in rows]).log_softmax(-1)
+
+    exact = predictions(ccs.apply(model, alpha=0.2))
+    hook = sites(model)[ccs.layer].block.register_forward_hook(lambda _, __, output: output + fixed(ccs, 0.2))
+    expected = [
+        torch.nn.functional.kl_div(predictions(each), exact, reduction="batchmean", log_target=True).item()
+        for each in (hook, nullcontext())
+    ]
+    at_home = replace(ccs, provenance=replace(ccs.provenance, model=str(folder)))
+    for run in (export(ccs, "gguf", out, "--model", folder), export(at_home, "lm-eval", tmp_path / "v.pt")):
+        assert [*map(float, re.findall(r"(\S+) nats", run.stdout))] == pytest.approx(expected, rel=0.01)

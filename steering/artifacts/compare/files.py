@@ -3,13 +3,16 @@
 import zipfile
 
 import numpy as np
+from numpy.linalg import norm
 
 from ...errors import SteeringError
+from ...numerics.precision import EPSILON
 from ...numerics.rounding import DIFFERENCE_NOISE
 from ...numerics.subspaces import principal_angles, unit
 from ..audit.ccs import CcsFile
 from ..audit.file import ArtifactFile
 from ..audit.projections import ProjectionFile
+from ..audit.vector import ControlVectorFile
 from ..authors import other_half
 from ..inspection import Comparison, VectorComparison
 from .heads import compare_projections
@@ -28,6 +31,8 @@ def compare(first: ArtifactFile, second: ArtifactFile, depth: int | None = None)
         notes.append(f"a model in {halves[0]} moves subspaces far past these tolerances; learn in float32 to compare")
     if isinstance(first, CcsFile) and isinstance(second, CcsFile):
         return Comparison(notes=notes, vector=_compare_vectors(first, second))
+    if isinstance(first, ControlVectorFile) and isinstance(second, ControlVectorFile):
+        return Comparison(notes=notes, vector=_compare_control_vectors(first, second, depth))
     if isinstance(first, ProjectionFile) and isinstance(second, ProjectionFile):
         source = first.artifact.provenance or second.artifact.provenance
         return compare_projections(first, second, source.geometry.layers if source else depth, notes)
@@ -59,10 +64,40 @@ def _compare_vectors(first: CcsFile, second: CcsFile) -> VectorComparison:
     own, other = first.artifact.vector.numpy(), second.artifact.vector.numpy()
     if not (own.any() and other.any()):
         return VectorComparison(None, [], "a zero vector")
-    angle, angles = np.degrees(np.arccos(np.clip(unit(own) @ unit(other), -1, 1))), []
+    angle, angles = _angle(own, other), []
     if first.is_projected and second.is_projected:
         angles = principal_angles(first.projector, second.projector).tolist()
     if first.artifact.layer != second.artifact.layer:
         return VectorComparison(angle, angles, "another block")
     distance = max(first.distance(own, other), second.distance(own, other))
     return VectorComparison(angle, angles, "another direction" if distance > DIFFERENCE_NOISE else None)
+
+
+def _compare_control_vectors(
+    first: ControlVectorFile, second: ControlVectorFile, depth: int | None
+) -> VectorComparison:
+    """The angle is the largest of any block. A zero vector is the same as none."""
+    if first.not_finite or second.not_finite:
+        return VectorComparison(None, [], "NaN or infinity")
+    own, other = (
+        {
+            block + (depth or 0) * (block < 0): vector.double().numpy()
+            for block, vector in file.artifact.vectors.items()
+            if vector.any()
+        }
+        for file in (first, second)
+    )
+    if own.keys() != other.keys():
+        if min(own | other) < 0:
+            raise SteeringError("a file counts its layers from the end; give --model to place them")
+        return VectorComparison(None, [], f"only one file steers block {min(own.keys() ^ other.keys())}")
+    angle = max((_angle(own[block], other[block]) for block in own), default=None)
+    for block in own:
+        # bfloat16 is the narrowest type that such files come in.
+        if norm(own[block] - other[block]) > EPSILON["bfloat16"] * norm(own[block]):
+            return VectorComparison(angle, [], f"another direction or length at block {block}")
+    return VectorComparison(angle, [], None)
+
+
+def _angle(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.degrees(np.arccos(np.clip(unit(first) @ unit(second), -1, 1))))

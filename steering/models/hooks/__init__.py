@@ -100,22 +100,28 @@ def _site_edits(model: Any, prepared: Edits, terms: dict[str, int]) -> list["Sit
 
 
 @contextmanager
-def add_vectors(model: Any, vectors: Mapping[int, Tensor], alpha: Strength, positions: Any = "all") -> Iterator[None]:
-    """`h + α‖h‖·v/‖v‖` on a block's output, with `{layer: v [d]}`, at the named positions or those of a mask."""
+def add_vectors(
+    model: Any, vectors: Mapping[int, Tensor], alpha: Strength, positions: Any = "all", *, fixed: bool = False
+) -> Iterator[None]:
+    """`h + α‖h‖·v/‖v‖` on a block's output, with `{layer: v [d]}`, at the named positions or those of a mask.
+
+    With `fixed`, it is `h + αv`.
+    """
     from .prompt import Prompt
     from .selection import Selection
-    from .steerers import BlockAdd, Steerer
+    from .steerers import BlockAdd, FixedAdd, Steerer
     from .wiring import steering
 
     layers, stack = sites(model), decoder(model)
     _check_fit(vectors, len(layers), (geometry(model).hidden_size,))
     strength = read_strength("alpha", alpha)
-    if not all(_peak(layer, vector) > 0 for layer, vector in vectors.items()):
+    if 0 in [_peak(layer, vector) for layer, vector in vectors.items()] and not fixed:
         raise SteeringError("the steering vector is zero, so it has no direction; learn it from classes that differ")
     per_row = strength[None] if isinstance(strength, Tensor) and strength.ndim else None
     selection = Selection(positions if isinstance(positions, str) else Prompt(positions), per_row)
+    add = FixedAdd if fixed else VectorAdd
     parts = [
-        BlockAdd(layers[layer].block, VectorAdd(vector, strength if per_row is None else 1), selection.is_uniform)
+        BlockAdd(layers[layer].block, add(vector, strength if per_row is None else 1), selection.is_uniform)
         for layer, vector in vectors.items()
     ]
     with (

@@ -60,11 +60,29 @@ class SiteEdit:
         self.static = buffers.hold(key, live_heads(matrices), device), buffers.hold(key, matrices, device)
 
 
+class FixedAdd:
+    """`h + αv`, in the place of a `VectorAdd`. One addition needs no kernel of ours."""
+
+    def __init__(self, vector: Tensor, alpha: float | Tensor) -> None:
+        self.step = alpha * vector.cpu().double()
+
+    def __call__(self, hidden: Tensor, gains: Tensor | None = None) -> Tensor:
+        if not self.step.requires_grad and self.step.device != hidden.device:
+            with torch.inference_mode(False):  # Once, not for each token. A later call may need gradients.
+                self.step = self.step.to(hidden.device, wide(hidden.dtype))
+        return _shifted(hidden, gains, self.step.to(hidden.device, wide(hidden.dtype)))
+
+
+def _shifted(hidden: Tensor, gains: Tensor | None, step: Tensor) -> Tensor:
+    return (hidden + (step if gains is None else gains[..., None] * step)).to(hidden.dtype)
+
+
 class BlockAdd:
     """The output of one block."""
 
-    def __init__(self, module: nn.Module, add: VectorAdd, is_uniform: bool) -> None:
+    def __init__(self, module: nn.Module, add: VectorAdd | FixedAdd, is_uniform: bool) -> None:
         self.module, self._add, self._is_uniform = module, add, is_uniform
+        self.is_fixed = isinstance(add, FixedAdd)
         self._is_idle = not add.step.requires_grad and not add.step.any()
         self.static: Any = None
 
@@ -77,7 +95,7 @@ class BlockAdd:
     def in_graph(self, output: Any, chosen: Chosen | None) -> Any:
         hidden = _hidden(output)
         gains, step = kept_for(hidden, self._gains(hidden, chosen)), kept_for(hidden, self.static)
-        return _with_hidden(output, scaled_add(hidden, gains, step))
+        return _with_hidden(output, (_shifted if self.is_fixed else scaled_add)(hidden, gains, step))
 
     def _gains(self, hidden: Tensor, chosen: Chosen | None) -> Tensor:
         if chosen is not None and chosen.gains.shape[1:] == hidden.shape[:-1]:
@@ -102,7 +120,8 @@ class Steerer:
     @property
     def layout(self) -> Hashable:
         """What a graph holds for good. Blocks that differ in it must not share buffers."""
-        return self.selection.kind, self.selection.terms, tuple(id(part.module) for part in self.parts)
+        parts = tuple((id(part.module), isinstance(part, BlockAdd) and part.is_fixed) for part in self.parts)
+        return self.selection.kind, self.selection.terms, parts
 
     def equip(self, buffers: Buffers, key: Hashable, stack: Any, threads: Threads) -> None:
         self.key, dtype = key, wide(stack.dtype)
