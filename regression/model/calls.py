@@ -13,7 +13,7 @@ from steering.ports import Port, PortDeclined, PortError, PortLost, PortRaised, 
 
 from .changes import CHANGES, FLAWS, UNSUPPORTED
 from .checkpoints import TEMPLATES, TOKENIZERS
-from .prompts import Added, Arguments, Called, Generated, Highlighted, Prompts
+from .prompts import Added, Arguments, Called, Fixed, Generated, Highlighted, Prompts
 from .read import judge_ccs_learning, judge_prism_learning, judge_spans, middle_discriminability
 from .steered import judge_steered, unsteered_probe
 from .texts import Learned, Pooled, Spans
@@ -25,6 +25,7 @@ JUDGES: dict[type[Called], Callable[[Port, str, "Oracle", Arguments], Iterator[C
     Highlighted: judge_steered,
     Generated: judge_steered,
     Added: judge_steered,
+    Fixed: judge_steered,
     Spans: judge_spans,
     Learned: judge_prism_learning,
     Pooled: judge_ccs_learning,

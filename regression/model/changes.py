@@ -83,6 +83,12 @@ CHANGES: dict[str, dict[str, Change]] = {
         "another vector": _at(np.s_[-8:], np.negative, "vector"),
         "another layer": _each(lambda layer: 0 if layer else -1, "layer"),
     },
+    "vector_logits": _STEERED
+    | {
+        "another vector": _at(np.s_[-1, -8:], np.negative, "vectors"),
+        "its layers in another order": _each(lambda layers: layers[::-1], "layers"),
+        "more layers": _each(lambda each: each[-1:], "layers", "vectors"),
+    },
     "span_mask": {
         "other spans": _each(lambda rows: [[[0, 2], *spans[1:]] for spans in rows], "spans"),
         "the other padding side": _each({"left": "right", "right": "left"}.get, "padding_side"),
@@ -169,6 +175,7 @@ FLAWS: dict[str, dict[str, Flaw]] = {
         "a long prompt": _past_the_window(0),
         "a token that the model lacks": _unknown_token,
     },
+    "vector_logits": {"a token that the model lacks": _unknown_token},
     "span_mask": {"a span past the end": _each(lambda rows: [[[0, 2], [5, 9999]] for _ in rows], "spans")},
     "prism_learn": {
         "a lost answer": _each(lambda pairs: _other_last(pairs, lambda pair: pair | {"answer_2": "@"}), "pairs")

@@ -36,6 +36,7 @@ class Row(NamedTuple):
 class Steering(NamedTuple):
     matrices: Mapping[int, np.ndarray]  # By layer, `g·w·P [2, H, d, d]` for keys and values.
     steps: Mapping[int, np.ndarray]  # By block, `α·v/‖v‖`.
+    fixed: bool = False  # Then a step is `α·v`, and no token's norm scales it.
 
 
 class _VisitedCache(DynamicCache):
@@ -127,7 +128,8 @@ class Oracle:
 
         def add(step: np.ndarray, states: Tensor) -> Tensor:
             steered, plain = states.chunk(2)
-            return torch.cat([steered + steered.norm(dim=-1, keepdim=True) * torch.tensor(step).to(states), plain])
+            scale = 1 if steering.fixed else steered.norm(dim=-1, keepdim=True)
+            return torch.cat([steered + scale * torch.tensor(step).to(states), plain])
 
         wanted = np.array([np.arange(len(row.marked) - 1, len(row.tokens)) for row in rows] * 2)
         columns = np.unique(wanted)

@@ -250,3 +250,29 @@ class Added(Prompts):
             "alpha": self.alpha,
             "continuation": continuation,
         }
+
+
+@dataclass(frozen=True, repr=False)
+class Fixed(Prompts):
+    function = "vector_logits"
+    layers: str = dial("all", lambda name: LAYERS[name][0])
+    alpha: float = dial(0.6, "alpha {}")
+    size: float = dial(0.5, "vectors with entries near {}")
+    one_is_zero: bool = switch("a zero vector for one layer", "no zero vector")
+    first_layer: bool = switch("layer 0 allowed", "layer 0 left out", default=True)
+
+    def fitted(self, port: Port) -> Self:
+        case = super().fitted(port)
+        layers = "all" if "layer_subset" in port.unsupported else case.layers
+        return replace(case, layers=layers, first_layer=case.first_layer and "first_layer" not in port.unsupported)
+
+    def arguments(self, model: "Oracle") -> Arguments:
+        arguments, named = super().arguments(model), LAYERS[self.layers][1]([*range(model.depth)])
+        once = {layer % model.depth: layer for layer in named}
+        layers = [layer for block, layer in once.items() if block or self.first_layer] or [model.depth - 1]
+        vectors = self.random(4).normal(size=(len(layers), model.width)) * self.size
+        vectors[len(layers) // 2] *= not self.one_is_zero
+        del arguments["mask"]
+        steering = {"vectors": np.float32(vectors), "layers": layers, "alpha": self.alpha}
+        continuation = arguments.pop("continuation")
+        return arguments | steering | {"continuation": continuation}

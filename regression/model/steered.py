@@ -11,7 +11,7 @@ from steering.checks.comparison import Comparison, close
 from steering.numerics.precision import EPS32, EPSILON
 from steering.ports import Port, PortError
 
-from .prompts import Added, Arguments, Generated, Highlighted
+from .prompts import Added, Arguments, Fixed, Generated, Highlighted
 
 if TYPE_CHECKING:
     from .oracle import Oracle, Row, Steering
@@ -60,6 +60,9 @@ class Answer:
             Row(np.r_[given["input_ids"][at][present[at]], tokens], mask[at][present[at]])
             for at, tokens in zip(prompts, more, strict=True)
         ]
+        if "vectors" in given:
+            steps = zip(given["layers"], given["alpha"] * given["vectors"].astype(float), strict=True)
+            return rows, Steering({}, {layer % depth: step for layer, step in steps}, fixed=True)
         if "vector" in given:
             vector = given["vector"].astype(float)
             return rows, Steering({}, {given["layer"] % depth: given["alpha"] * vector / np.linalg.norm(vector)})
@@ -174,7 +177,8 @@ def _measured_tolerance(answer: Answer) -> tuple[float, Comparison | None]:
 
 def unsteered_probe(port: Port, model: "Oracle") -> Answer | None:
     """A short call with the steering at zero, to whichever function of the port runs a model."""
-    for case in (Highlighted(gain_k=0.0, steps=6), Added(alpha=0.0, steps=6), Generated(gain_k=0.0, steps=16)):
+    adding = (kind(alpha=0.0, steps=6) for kind in (Added, Fixed))
+    for case in (Highlighted(gain_k=0.0, steps=6), *adding, Generated(gain_k=0.0, steps=16)):
         if port.offers(case.function):
             return Answer(replace(port, calls=None), case.function, model, case.fitted(port).arguments(model))
     return None

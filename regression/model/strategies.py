@@ -9,7 +9,7 @@ from steering.ports.declarations import FAMILIES
 from .calls import ANOTHER_MODEL, OTHER_CALLS, REFUSED_CALLS
 from .changes import CHANGES
 from .checkpoints import TEMPLATES
-from .prompts import BLOCKS, LAYERS, MARKS, PROJECTORS, TOKENS, Added, Called, Highlighted
+from .prompts import BLOCKS, LAYERS, MARKS, PROJECTORS, TOKENS, Added, Called, Fixed, Highlighted
 from .texts import ORDERS, PROMPTS, REPEATS, TRAPS, Learned, Pooled, Spans
 
 Dials = dict[str, st.SearchStrategy[Any]]
@@ -121,6 +121,7 @@ CLASSES: Dials = {
 _USUAL: dict[type[Called], Dials] = {
     Highlighted: PROMPT | KEYS,
     Added: PROMPT | VECTOR,
+    Fixed: PROMPT | LAYER | {"alpha": VECTOR["alpha"]},
     Spans: SPANS,
     Learned: PAIRS,
     Pooled: CLASSES,

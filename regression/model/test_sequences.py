@@ -6,7 +6,7 @@ from typing import Any
 from .calls import ANOTHER_MODEL, OTHER_CALLS, REFUSED_CALLS
 from .changes import CHANGES
 from .checks import searched
-from .prompts import Added, Called, Generated, Highlighted, Prompts
+from .prompts import Added, Called, Fixed, Generated, Highlighted, Prompts
 from .strategies import cases, sequences
 from .texts import PROMPTS, Learned, Pooled, Spans
 
@@ -22,7 +22,7 @@ def in_sequence(id: str, subject: str, case: Called) -> Any:
     if isinstance(case, Prompts):
         # Prefix caches keep whole blocks only, of up to 256 tokens. Some keep only what was not steered.
         caches = (*changes[1:3], *(each for each in changes if "mask" in each or "layer" in each or "vector" in each))
-        off: dict[str, Any] = {"alpha": 0.0} if kind is Added else {"gain_k": 0.0}
+        off: dict[str, Any] = {"alpha": 0.0} if kind in (Added, Fixed) else {"gain_k": 0.0}
         pinned += [
             replace(case, seed=3, rows=1, length=270, then=(*caches, "fewer tokens", "a gain that was not zero")),
             kind(seed=4, length=270, then=("another gain",), **off),  # type: ignore[call-arg]
@@ -36,6 +36,7 @@ _BATCH: dict[str, Any] = {"rows": 2, "length": 40, "steps": 1, "marked": "scatte
 test_logits_sequence = in_sequence("model.logits_sequence", "Steered logits do", Highlighted(gain_v=1.0, **_BATCH))
 test_generation_sequence = in_sequence("model.generation_sequence", "Generation does", Generated(gain_v=1.0, **_BATCH))
 test_ccs_sequence = in_sequence("model.ccs_sequence", "Logits under a vector do", Added(**_BATCH))
+test_vector_sequence = in_sequence("model.vector_sequence", "Logits under fixed vectors do", Fixed(**_BATCH))
 test_span_sequence = in_sequence("model.span_sequence", "A mask does", Spans(prompts=PROMPTS[:2]))
 test_prism_learning_sequence = in_sequence("model.prism_learning_sequence", "Learning Prism-Δ does", Learned(pairs=1))
 test_ccs_learning_sequence = in_sequence("model.ccs_learning_sequence", "Learning a vector does", Pooled())

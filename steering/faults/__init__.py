@@ -19,6 +19,7 @@ _BASES = {
     "prism_logits": ("wiring", "Wiring"),
     "prism_generate": ("wiring", "Wiring"),
     "ccs_logits": ("ccs_wiring", "CcsWiring"),
+    "vector_logits": ("vector_wiring", "VectorWiring"),
 }
 
 

@@ -12,7 +12,7 @@ USUAL_FAMILIES = ("llama", "qwen3", "gemma3")
 FAMILIES = (*USUAL_FAMILIES, "mistral", "qwen2", "olmo2", "phi3", "gpt2", "gpt_neox")
 FEATURES = (
     *FAMILIES,
-    *("batches", "right_padding", "chat_template", "values", "layer_subset", "validation"),
+    *("batches", "right_padding", "chat_template", "values", "layer_subset", "first_layer", "validation"),
     *("no_cache", "chunked_prefill", "beam_search", "return_sequences"),
 )
 LIMITS = ("length", "rows", "head_size")

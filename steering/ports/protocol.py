@@ -52,6 +52,10 @@ SIGNATURES = {
         ("model", "input_ids", "attention_mask", "vector"),
         lambda continuation, **_: {"logits": (len(continuation), 1 + continuation.shape[1], None)},
     ),
+    "vector_logits": Signature(
+        ("model", "input_ids", "attention_mask", "vectors"),
+        lambda continuation, **_: {"logits": (len(continuation), 1 + continuation.shape[1], None)},
+    ),
 }
 # These take torch tensors on the device, so the kernel checks call them directly.
 KERNELS = ("edit_kernel", "add_kernel")
