@@ -1,0 +1,12 @@
+"""Steering in llama.cpp, through its C API. This module is also a port: `steering verify steering.engines.llama_cpp`."""
+
+from ..as_port import EnginePort
+from ..converted import FAMILIES
+from .engine import LlamaCppEngine
+from .library import library
+
+library()  # A missing llama.cpp is met before any model is loaded.
+
+_port = EnginePort(LlamaCppEngine.load)
+prism_logits, prism_generate, ccs_logits = _port.prism_logits, _port.prism_generate, _port.ccs_logits
+families = FAMILIES
