@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from steering.cli.options import Device, Dtype, Model
+from steering.cli.options import Device, Dtype, EngineName, Model
+from steering.engines.table import engine_class
 from steering.errors import SteeringError
 from steering.methods import registry
 
@@ -48,10 +49,10 @@ def bench(
     batch_size: Annotated[int, Option(min=1, help="The most prompts in a batch.")] = 16,
     dtype: Dtype = None,
     device: Device = None,
+    engine: EngineName = "transformers",
 ) -> None:
     """Benchmark steering methods on a model, and write a report."""
     from steering.cli.inputs import read_inputs
-    from steering.engines.transformers import TransformersEngine
     from steering.methods.method import Context
     from steering.models.loading import load_model
     from steering.models.sharding import launched
@@ -69,13 +70,14 @@ def bench(
     options = TaskOptions(data, protocol, main_metric_only, _positions(positions), highlight)
     plan = Plan(*choose(tasks, methods, settings or [], options), limit, tune, validation_limit)
     inputs = read_inputs({name for choice in plan.choices for name in choice.method.uses}, artifact, pairs, heads, port)
+    open_engine = engine_class(engine)
     with launched() as processes:
         loaded = load_model(model, dtype=dtype, device=device)
         with locked(out / FILE):  # A folder that cannot be written is met now.
             pass
         cache = Cache(*loaded, processes)
         runner = Runner(cache, out / "progress", batch_size)
-        cells = run(plan, Context(TransformersEngine(*loaded), cache, inputs), runner)
+        cells = run(plan, Context(open_engine(*loaded), cache, inputs), runner)
     if processes.is_first:
         results = build_results(cache, cells)
         write_run(out, results, cells)

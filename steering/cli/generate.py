@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .. import methods
+from ..engines.table import engine_class
 from ..errors import SteeringError
-from .options import Device, Dtype, Model, with_options
+from .options import Device, Dtype, EngineName, Model, with_options
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,13 +45,13 @@ def _generate(
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 32,
     dtype: Dtype = None,
     device: Device = None,
+    engine_name: EngineName = "transformers",
     **settings: str | None,
 ) -> None:
     import torch
 
     from ..engines.encoding import Prompt
     from ..engines.engine import Stream
-    from ..engines.transformers import TransformersEngine
     from ..methods.method import Choice, Context, has_setting
     from ..models.loading import load_config, load_model
     from ..storage.artifact import warn
@@ -73,8 +74,9 @@ def _generate(
     plain = _highlighted(prompt, "**" if marker is None else marker) if highlights else Prompt(prompt)
     if inputs.artifact:
         inputs.artifact.fit_doubts(load_config(model))  # A misfit is met before the weights are loaded.
+    open_engine = engine_class(engine_name)
     loaded = load_model(model, dtype=dtype, device=device)
-    engine = TransformersEngine(*loaded, chat=chat)
+    engine = open_engine(*loaded, chat=chat)
     context, encoder = Context(engine, Cache(*loaded), inputs), engine.encoder
 
     def answer(stream: Stream) -> str:

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from ..engines.table import ENGINES
+
 Model = Annotated[str, typer.Option(help="A Hub id or a model folder.", show_default=False)]
 Dtype = Annotated[
     str | None,
@@ -17,6 +19,7 @@ Dtype = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N, or auto to spread the model. Default: a GPU if there is one.")
 ]
+EngineName = Annotated[str, typer.Option("--engine", help=f"What runs the model: {', '.join(ENGINES)}.")]
 
 
 class Deferred(TyperCommand):

@@ -26,6 +26,10 @@ _ROPE_SETTINGS = {
 _SWITCHES = ("quantization_config", "final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
 
 
+class Unconvertible(SteeringError, NotImplementedError):
+    """To `steering verify`, such a model is not covered."""
+
+
 class ConvertedEngine(Engine):
     applies: tuple[type[Steering], ...] = (HeadEdits, AddedVectors)
 
@@ -73,7 +77,7 @@ class ConvertedEngine(Engine):
 
 def require_convertible(model: Any, engine: str) -> None:
     if lacking := next(_lacking(model), None):
-        raise SteeringError(f"{engine} cannot run this model, which has {lacking}; use the engine transformers")
+        raise Unconvertible(f"{engine} cannot run this model, which has {lacking}; use the engine transformers")
 
 
 def _lacking(model: Any) -> Iterator[str]:
@@ -87,6 +91,8 @@ def _lacking(model: Any) -> Iterator[str]:
     if (activation := config.hidden_activation if gemma else config.hidden_act) != _ACTIVATIONS[config.model_type]:
         yield f"the activation {activation}"
     yield from (name for name in _SWITCHES if getattr(config, name, None) or getattr(model.config, name, None))
+    if gemma and "full_attention" not in config.layer_types:
+        yield "no layer with full attention"  # llama.cpp aborts, and mlx-lm reads past its list of caches.
     period = sliding_period(config) if gemma else 1
     kinds = getattr(config, "layer_types", None) or []
     if any((kind == "full_attention") != ((layer + 1) % period == 0) for layer, kind in enumerate(kinds)):
@@ -107,7 +113,7 @@ def rope(config: Any) -> dict[str, Any]:
 
 def sliding_period(config: Any) -> int:
     """In Gemma3, the last of every so many layers has full attention."""
-    return [*config.layer_types, "full_attention"].index("full_attention") + 1
+    return config.layer_types.index("full_attention") + 1
 
 
 def text_weights(model: Any) -> dict[str, Tensor]:

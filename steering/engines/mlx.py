@@ -1,6 +1,7 @@
 """Steering in mlx-lm. This module is also a port: `steering verify steering.engines.mlx`."""
 
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -60,7 +61,7 @@ class MlxEngine(ConvertedEngine):
 
     def site(self, channel: str, layer: int) -> Site:
         """Where keys have had their norm and not yet RoPE, or where values have been projected."""
-        attention = self.model.layers[layer].self_attn
+        attention = self.model.model.layers[layer].self_attn
         return attention, "v_proj" if channel == "value" else "k_norm" if "k_norm" in attention else "k_proj"
 
     def matrices(self, steering: Sequence[Steering]) -> list[tuple[Site, Any]]:
@@ -85,7 +86,7 @@ class MlxEngine(ConvertedEngine):
     def additions(self, steering: Sequence[Steering]) -> list[Rewrite]:
         """For every token."""
         return [
-            ((self.model.layers, layer), partial(_add, _array((each.alpha * vector / vector.norm()).float())))
+            ((self.model.model.layers, layer), partial(_add, _array((each.alpha * vector / vector.norm()).float())))
             for each in steering
             if isinstance(each, AddedVectors)
             for layer, vector in each.vectors.items()
@@ -116,14 +117,12 @@ def _converted(model: Any) -> Any:
     if config.model_type == "gemma3_text":
         settings["sliding_window_pattern"] = sliding_period(config)
         settings["rope_local_base_freq"] = config.rope_parameters["sliding_attention"]["rope_theta"]
-        if "full_attention" not in config.layer_types:
-            raise SteeringError("MLX cannot run a Gemma3 without a layer of full attention; use another engine")
     family = import_module(f"mlx_lm.models.{config.model_type}")
     try:
         network = family.Model(family.ModelArgs.from_dict(settings))
         network.load_weights(list(network.sanitize({name: _array(each) for name, each in weights.items()}).items()))
     except ValueError as error:  # It names the weights that it has no place for.
-        cause = " ".join(str(error).split()[:8]).rstrip(",")
+        cause = textwrap.shorten(str(error), 120)
         raise SteeringError(f"MLX cannot run this model: {cause}; use the engine transformers") from None
     mx.eval(network.parameters())
     return network.eval()

@@ -1,4 +1,4 @@
-"""The engines by name. Each is imported when it is asked for, and the import says how to install one that is missing."""
+"""The engines by name. Each is imported when it is asked for, and a missing one says how to install it."""
 
 from collections.abc import Callable
 from pkgutil import resolve_name

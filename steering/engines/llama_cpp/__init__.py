@@ -1,4 +1,4 @@
-"""Steering in llama.cpp, through its C API. This module is also a port: `steering verify steering.engines.llama_cpp`."""
+"""Steering in llama.cpp, by its C API. This module is also a port: `steering verify steering.engines.llama_cpp`."""
 
 from ..as_port import EnginePort
 from ..converted import FAMILIES

@@ -89,7 +89,12 @@ class LlamaCppStream(Stream):
     """A context cannot grow. To fork or to get more room, the rows' caches are saved and restored in new ones."""
 
     def __init__(
-        self, engine: LlamaCppEngine, steering: Sequence[Steering], states: list[Tensor], lengths: Tensor, logits: Tensor
+        self,
+        engine: LlamaCppEngine,
+        steering: Sequence[Steering],
+        states: list[Tensor],
+        lengths: Tensor,
+        logits: Tensor,
     ) -> None:
         self._engine, self._steering, self._additions = engine, steering, engine.additions(steering)
         self._states, self._lengths, self.logits = states, lengths, logits
