@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import triton
 
-from steering.kernels.launches import Launch, add_launch, edit_launch, padded
+from steering.kernels.launches import Launch, add_launch, edit_launch, padded, scaled_edit_launch
 from steering.kernels.routes import DTYPES
 
 HEAD_SIZES = (16, 32, 64, 80, 128, 256)
@@ -23,14 +23,18 @@ HIDDEN_SIZES = (576, 2560, 16384)
 
 def launches() -> Iterator[tuple[str, torch.dtype, int, Launch]]:
     """One for each tiling. Only the types, strides and alignments of the tensors matter."""
-    places, heads = torch.zeros(2, 128, dtype=torch.long), torch.arange(8)
+    places, heads, gains = torch.zeros(2, 128, dtype=torch.long), torch.arange(8), torch.empty(2, 64)
     for dtype in DTYPES:
         for size in HEAD_SIZES:
             x, matrices = (torch.empty(shape, dtype=dtype) for shape in ((2, 64, 8, size), (8, *[padded(size)] * 2)))
             yield "edit", dtype, size, edit_launch(x, places, heads, matrices)
+            if size == 128:
+                yield "scaled edit", dtype, size, scaled_edit_launch(x, gains, heads, matrices)
         for size in HIDDEN_SIZES:
             hidden = torch.empty(8, size, dtype=dtype)
             yield "add", dtype, size, add_launch(hidden, hidden, torch.empty(size))
+            if size == 2560:
+                yield "scaled add", dtype, size, add_launch(hidden, hidden, torch.empty(size), gains)
 
 
 def evidence(kernel: Any) -> dict[str, int]:

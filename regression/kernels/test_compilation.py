@@ -25,7 +25,7 @@ def shortcomings(made: dict[str, Any]) -> Iterator[Comparison]:
     yield within(f"the count of 16-byte loads in {name}", made["wide_loads"], low=1)
     yield close(f"the count of stores under 16 bytes in {name}", made["narrow_stores"], 0)
     # In float32, tensor cores would mean TF32.
-    wanted = made["kernel"] == "edit" and made["precision"] != "float32"
+    wanted = made["kernel"].endswith("edit") and made["precision"] != "float32"
     yield close(f"the use of tensor cores by {name}", made["tensor_core_products"] > 0, wanted)
 
 

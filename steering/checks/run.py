@@ -122,7 +122,8 @@ class Run:
             check.group != "kernel"
             or options.kernels
             or options.require_gpu
-            or (brings_kernels and bool(check.function))
+            # Compiling takes many seconds, so it waits to be asked for.
+            or (brings_kernels and bool(check.function) and not check.id.endswith("_compiled"))
         )
 
     def so_far(self) -> Verdict:

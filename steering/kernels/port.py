@@ -10,15 +10,29 @@ from torch import Tensor
 from ..errors import SteeringError
 from . import functions
 from .operations import HeadEdit, VectorAdd
+from .operators import add_operator, edit_operator, live_heads
+from .routes import is_capturing, require_kernel
 from .tokens import Tokens
 
 
 def edit_kernel(x: Tensor, mask: Tensor, matrix: Tensor) -> None:
-    HeadEdit(matrix).fused(x, Tokens(mask))
+    if not _is_in_graph(x):
+        return HeadEdit(matrix).fused(x, Tokens(mask))
+    require_kernel(x, matrix, x.shape[3])
+    edit_operator(x, mask[None].float(), live_heads(matrix[None]), matrix[None], True)
 
 
 def add_kernel(hidden: Tensor, vector: Tensor, *, alpha: float) -> Tensor:
-    return VectorAdd(vector, alpha).fused(hidden)
+    if not _is_in_graph(hidden):
+        return VectorAdd(vector, alpha).fused(hidden)
+    require_kernel(hidden, vector)
+    gains, vector = hidden.new_ones(hidden.shape[:-1], dtype=torch.float32), vector.double()
+    return add_operator(hidden, gains, alpha * vector / vector.norm(), True)
+
+
+def _is_in_graph(x: Tensor) -> bool:
+    """There the host cannot look at the mask or the matrices."""
+    return torch.compiler.is_dynamo_compiling() or is_capturing(x)
 
 
 class _Port:

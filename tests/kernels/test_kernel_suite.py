@@ -10,6 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 NEED_A_GPU = {"edit_bfloat16", "add_bfloat16", "model_bfloat16", "edit_large", "add_large", "gpu"}
+NEED_A_GPU |= {"edit_replayed", "add_replayed", "apply_replayed"}
 
 
 def verify(folder, *arguments):
@@ -22,7 +23,14 @@ def verify(folder, *arguments):
 def test_our_kernels_pass_the_whole_suite(tmp_path):
     done, verdict, checks = verify(tmp_path, "--select", "kernel")
     assert done.returncode == 0, done.stdout
-    assert {"compiles_sm80", "compiles_sm90", "edit_float16", "add_float32", "model_float16"} <= checks.keys()
+    assert {
+        "compiles_sm80",
+        "compiles_sm90",
+        "edit_float16",
+        "add_float32",
+        "model_float16",
+        "apply_compiled",
+    } <= checks.keys()
     on_gpu = torch.cuda.is_available()
     uncovered = {id for id, check in checks.items() if check["status"] != "passed" and "memory" not in check["reason"]}
     assert uncovered == (set() if on_gpu else NEED_A_GPU)

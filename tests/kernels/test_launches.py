@@ -46,16 +46,6 @@ def test_another_prompt_or_layout_compiles_nothing(build):
     assert all(build(other) is build(edit_launch(x)) for other in others)
 
 
-@pytest.mark.parametrize("size", [128, 256])
-def test_a_gain_for_each_token_keeps_wide_accesses_and_spills_nothing(build, size):
-    x, gains = torch.empty(2, 64, 8, size, dtype=torch.bfloat16), torch.empty(2, 64)
-    edit = launches.scaled_edit_launch(x, gains, torch.arange(8), x.new_empty(8, size, size))
-    add = launches.add_launch(x.view(128, -1), x, torch.empty(8 * size), gains)
-    for name, launch in (("edit", edit), ("add", add)):
-        made = {"kernel": name, "precision": "bfloat16", "size": size} | evidence(build(launch))
-        assert [each.what for each in shortcomings(made) if not each.holds] == []
-
-
 def test_strides_past_32_bits_and_odd_sizes_compile(build):
     far = torch.empty(8 * 64, dtype=torch.float16).as_strided((1, 1, 8, 64), (2**33, 2**31, 64, 1))
     for x in (far, torch.empty(1, 1, 3, 1)):

@@ -24,7 +24,7 @@ from ..claims import is_unsteered
 from .buffers import buffers_of
 from .calls import DIRECT, PACKED, Thread, Threads, cache_of, inputs_of, is_packed, virtual_tokens
 from .covers import Covers, Method
-from .steerers import BlockAdd, Chosen, SiteEdit, Steerer, device_of, refuse_checkpointing
+from .steerers import BlockAdd, Chosen, SiteEdit, Steerer, refuse_checkpointing
 
 _PREPARE = "prepare_inputs_for_generation"
 
@@ -41,8 +41,7 @@ def steering(model: Any, stack: nn.Module, steerer: Steerer) -> Iterator[None]:
     try:
         wiring.adopt(model)
         wiring.connect()
-        # A vector's buffers are small, and with them any capture can hold it.
-        if _traced or buffers_of(stack).may_be_captured or (steerer.edits is None and device_of(stack).type == "cuda"):
+        if _traced or buffers_of(stack).may_be_captured:
             wiring.equip()
         yield
     finally:
@@ -145,13 +144,15 @@ class _Wiring:
         thread, inputs = self._threads.current, inputs_of(given)
         role = thread.take_eager_role(inputs)
         if inputs is not None and is_capturing(inputs):
-            if any(steerer.key is None for steerer in link.steerers):
+            if all(steerer.key is not None for steerer in link.steerers):
+                return _choose_statically(link, role, given, thread, self._tuned, self._stack)
+            # One vector for every token needs nothing from the host, and such a graph serves this block alone.
+            if not all(steerer.selection.is_uniform for steerer in link.steerers):
                 raise SteeringError(
                     "the steering is not ready for a CUDA graph; before the capture, call the model inside the "
                     "`with` block on a side stream"
                 )
-            return _choose_statically(link, role, given, thread, self._tuned, self._stack)
-        if inputs is not None and role == DIRECT and _may_be_captured(inputs, given):
+        elif inputs is not None and role == DIRECT and _may_be_captured(inputs, given):
             buffers_of(self._stack).may_be_captured = True
             self.equip()
         chosen: list[Chosen | None] = [None] * len(link.steerers)
