@@ -8,7 +8,7 @@ from typer import Exit, Option
 from steering.cli.options import Device, Dtype
 from steering.errors import SteeringError, SteeringWarning
 
-PARTS = ("kernels", "latency", "hooks", "learning")
+PARTS = ("kernels", "latency", "hooks", "decoding", "learning")
 
 
 def speed(

@@ -21,25 +21,39 @@ KINDS = {
     "edit.bandwidth": Kind("edit: fraction of copy bandwidth", True, 0.8),
     "edit.over_hook": Kind("edit: times as fast as the PyTorch hook", True, 25),
     "edit.over_compile": Kind("edit: times as fast as torch.compile", True, 2),
-    "add.bandwidth": Kind("CCS add: fraction of copy bandwidth", True),
+    "add.bandwidth": Kind("CCS add: fraction of copy bandwidth", True, 0.85),
     "add.over_pytorch": Kind("CCS add: times as fast as PyTorch", True),
     "long.prism": Kind("long prefill, Prism-Δ / unsteered", target=1.02),
     "long.prism_v": Kind("long prefill, Prism-ΔV / unsteered", target=1.02),
+    "long.seka": Kind("long prefill, SEKA / unsteered", target=1.02),
     "long.hook": Kind("long prefill, PyTorch hook / unsteered"),
     "short.prism": Kind("short prefill, Prism-Δ / unsteered", target=1.05),
     "short.prism_v": Kind("short prefill, Prism-ΔV / unsteered", target=1.05),
+    "short.seka": Kind("short prefill, SEKA / unsteered", target=1.05),
     "short.hook": Kind("short prefill, PyTorch hook / unsteered"),
     "memory.prism": Kind("extra GB at the peak, Prism-Δ", target=0.03, resolution=0.005),
     "memory.prism_v": Kind("extra GB at the peak, Prism-ΔV", target=0.03, resolution=0.005),
+    "memory.seka": Kind("extra GB at the peak, SEKA", target=0.03, resolution=0.005),
+    "tokens.unsteered": Kind("compiled decoding, tokens/s, unsteered", True),
+    "tokens.prism_v": Kind("compiled decoding, tokens/s, Prism-ΔV", True),
+    "tokens.seka": Kind("compiled decoding, tokens/s, SEKA", True),
+    "tokens.ccs": Kind("compiled decoding, tokens/s, CCS", True),
+    "decoding.prism_v": Kind("compiled decoding, Prism-ΔV / unsteered", target=1.01),
+    "decoding.seka": Kind("compiled decoding, SEKA / unsteered", target=1.01),
+    "decoding.ccs": Kind("compiled decoding, CCS / unsteered", target=1.02),
+    "generation.prism_v": Kind("compiled generation, Prism-ΔV / unsteered", target=1.05, target_on="cpu"),
+    "generation.seka": Kind("compiled generation, SEKA / unsteered", target=1.05, target_on="cpu"),
+    "generation.ccs": Kind("compiled generation, CCS / unsteered", target=1.05, target_on="cpu"),
     "hooks.prism": Kind("fraction of a generation in hooks, Prism-Δ", target=0.01, target_on="cpu", resolution=0.002),
     "hooks.prism_v": Kind(
         "fraction of a generation in hooks, Prism-ΔV", target=0.01, target_on="cpu", resolution=0.002
     ),
+    "hooks.seka": Kind("fraction of a generation in hooks, SEKA", target=0.01, target_on="cpu", resolution=0.002),
     "learning.time": Kind("learning / unbatched forward passes", target=0.3, target_on="cpu"),
     "learning.memory": Kind("learning's peak memory, 10× pairs / 1×", target=1.1, target_on="cpu"),
 }
-# These show what steering would cost without us, so they cannot regress.
-BASELINES = ("long.hook", "short.hook")
+# These show what steering would cost without us, or how fast the machine is, so they cannot regress.
+BASELINES = ("long.hook", "short.hook", *(id for id in KINDS if id.startswith("tokens.")))
 
 
 class Figure(BaseModel, frozen=True, allow_inf_nan=False):

@@ -29,7 +29,7 @@ def measure_kernels(
 ) -> Iterator[Figure | Missing]:
     for shape in shapes:
         yield from _measure_edit(shape, device, dtype, rounds)
-    yield from _measure_add((*shapes[0][:2], 2560), device, dtype, rounds)
+    yield from _measure_add((*shapes[0][:2], 2560), device, dtype, rounds, shapes[0] == GPU_SHAPES[0])
 
 
 def _measure_edit(shape: Shape, device: torch.device, dtype: torch.dtype, rounds: int) -> Iterator[Figure | Missing]:
@@ -65,7 +65,9 @@ def _measure_edit(shape: Shape, device: torch.device, dtype: torch.dtype, rounds
         yield Figure.ratio("edit.over_compile", setting, seconds, "compile", "ours", targeted=targeted)
 
 
-def _measure_add(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, rounds: int) -> Iterator[Figure]:
+def _measure_add(
+    shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, rounds: int, headline: bool
+) -> Iterator[Figure]:
     setting = "{}, {} × {} tokens of {}".format(describe(device, dtype), *shape)
     hidden, vector = (torch.randn(size, device=device, dtype=dtype) for size in (shape, shape[-1:]))
     add = VectorAdd(vector, 0.2)
@@ -75,5 +77,6 @@ def _measure_add(shape: tuple[int, ...], device: torch.device, dtype: torch.dtyp
         "pytorch": lambda: reference.ccs_add(hidden, vector, alpha=0.2),
     }
     seconds = interleave(f"the CCS add: {setting}", runs, rounds, device_clock(device))
-    yield Figure.ratio("add.bandwidth", setting, seconds, "copy", "ours", targeted=False)
+    targeted = headline and device.type == "cuda" and dtype == torch.bfloat16
+    yield Figure.ratio("add.bandwidth", setting, seconds, "copy", "ours", targeted=targeted)
     yield Figure.ratio("add.over_pytorch", setting, seconds, "pytorch", "ours", targeted=False)

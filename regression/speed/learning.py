@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from steering.methods.prism.artifact import Prism, learn_prism
+from steering.methods.seka import learn_seka
 
 from .figures import Figure
-from .models import TimedModel
+from .models import Artifacts, TimedModel
 from .timing import Run, announce, interleave, peak_memory, wall_clock
 
 Pairs = list[Mapping[str, str]]
@@ -15,6 +16,10 @@ Pairs = list[Mapping[str, str]]
 def learn(timed: TimedModel, pairs: Pairs) -> Prism:
     """With no head gated, which is the most work to apply."""
     return learn_prism(timed.model, timed.tokenizer, pairs, delta_min=0)
+
+
+def learn_both(timed: TimedModel, pairs: Pairs) -> Artifacts:
+    return Artifacts(learn(timed, pairs), learn_seka(timed.model, timed.tokenizer, pairs, delta_min=0))
 
 
 def measure_learning(timed: TimedModel, pairs: Pairs, rounds: int) -> Iterator[Figure]:

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from steering.methods.prism.artifact import Prism
-from steering.models.sites import check_window, geometry, sites
+from steering.methods.seka import Seka
+from steering.models.hooks.covers import Covers
+from steering.models.sites import attention_layers, check_window, decoder, geometry, sites
 from steering.models.tiny import tiny_tokenizer
 
 from ..baselines import editing, plain_edit, span_mask
@@ -21,7 +23,11 @@ from .figures import Figure
 from .timing import Run, describe, interleave, peak_memory, wall_clock
 
 SHORT_PROMPT, NEW_TOKENS = 128, 32
-GAINS: dict[str, dict[str, Any]] = {"prism": {"gain_k": 0.4, "gain_v": 0.0}, "prism_v": {"gain_k": 0.4, "gain_v": 0.2}}
+GAINS: dict[str, dict[str, Any]] = {
+    "prism": {"gain_k": 0.4, "gain_v": 0.0},
+    "prism_v": {"gain_k": 0.4, "gain_v": 0.2},
+    "seka": {"gain_pos": 1.0, "gain_neg": 0.8},
+}
 
 Steering = Callable[[], AbstractContextManager[Any]]
 
@@ -30,6 +36,11 @@ _STAND_INS = {
     "cuda": ("Qwen3-4B's shape", (36, 2560, 9728, 32, 8), {"head_dim": 128, "vocab_size": 151_936}),
     "cpu": ("a small Qwen3", (4, 256, 768, 4, 2), {"head_dim": 64, "vocab_size": 512}),
 }
+
+
+class Artifacts(NamedTuple):
+    prism: Prism
+    seka: Seka
 
 
 class TimedModel(NamedTuple):
@@ -59,28 +70,31 @@ def stand_in(device: torch.device, dtype: torch.dtype) -> TimedModel:
 
 
 def measure_latency(
-    timed: TimedModel, prism: Prism, long_prompts: tuple[int, int], rounds: int, *, targeted: bool
+    timed: TimedModel, artifacts: Artifacts, long_prompts: tuple[int, int], rounds: int, *, targeted: bool
 ) -> Iterator[Figure]:
     """Prefills alone, since decoding steps, which are not steered, would only dilute the cost."""
     on_gpu = timed.is_targeted_on("cuda")
     for name, shape, turns in (("long", long_prompts, rounds), ("short", (1, SHORT_PROMPT), 5 * rounds)):
         setting = "{}, {} × {} tokens".format(timed.setting, *shape)
-        runs, has_target = _prefills(timed.model, prism, shape), on_gpu and (targeted or name == "short")
+        runs, has_target = _prefills(timed.model, artifacts, shape), on_gpu and (targeted or name == "short")
         seconds = interleave(f"the {name} prefill: {setting}", runs, turns, wall_clock)
         for method in (*GAINS, "hook"):
             yield Figure.ratio(f"{name}.{method}", setting, seconds, method, "unsteered", targeted=has_target)
         if name == "long" and timed.model.device.type == "cuda":
-            yield from _measure_memory(timed.model, prism, shape, setting, targeted=has_target)
+            yield from _measure_memory(timed.model, artifacts, shape, setting, targeted=has_target)
 
 
-def _prompt(model: Any, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+def timed_prompt(model: Any, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
     check_window(model, shape[1], "the timed prompt")
     return torch.randint(model.get_input_embeddings().num_embeddings, shape, device=model.device), span_mask(*shape)
 
 
-def _appliers(model: Any, prism: Prism, mask: Tensor) -> dict[str, Steering]:
+def appliers(model: Any, artifacts: Artifacts, mask: Tensor) -> dict[str, Steering]:
     """Each with a fresh copy of the artifact, which keeps the matrices of its latest gains on the device."""
-    return {method: partial(replace(prism).apply, model, mask, **gains) for method, gains in GAINS.items()}
+    fresh: dict[str, Any] = {
+        method: replace(artifacts.seka if method == "seka" else artifacts.prism) for method in GAINS
+    }
+    return {method: partial(fresh[method].apply, model, mask, **gains) for method, gains in GAINS.items()}
 
 
 def _prefill(model: Any, ids: Tensor, steering: Steering) -> None:
@@ -89,37 +103,37 @@ def _prefill(model: Any, ids: Tensor, steering: Steering) -> None:
         model(input_ids=ids, use_cache=True, logits_to_keep=1)
 
 
-def _prefills(model: Any, prism: Prism, shape: tuple[int, int]) -> dict[str, Run]:
-    ids, mask = _prompt(model, shape)
-    layers, heads, size, _ = geometry(model.config)
-    matrices = torch.randn(layers, heads, size, size, device=model.device) / size
+def _prefills(model: Any, artifacts: Artifacts, shape: tuple[int, int]) -> dict[str, Run]:
+    ids, mask = timed_prompt(model, shape)
+    keys, (_, heads, size, _) = [sites(model)[layer].key for layer in attention_layers(model)], geometry(model)
+    matrices = torch.randn(len(keys), heads, size, size, device=model.device) / size
     steerings: dict[str, Steering] = {
         "unsteered": nullcontext,
-        **_appliers(model, prism, mask),
-        "hook": partial(editing, [layer.key for layer in sites(model)], plain_edit, mask.to(model.device), matrices),
+        **appliers(model, artifacts, mask),
+        "hook": partial(editing, keys, plain_edit, mask.to(model.device), matrices),
     }
     return {name: partial(_prefill, model, ids, steering) for name, steering in steerings.items()}
 
 
 def _measure_memory(
-    model: Any, prism: Prism, shape: tuple[int, int], setting: str, *, targeted: bool
+    model: Any, artifacts: Artifacts, shape: tuple[int, int], setting: str, *, targeted: bool
 ) -> Iterator[Figure]:
-    ids, mask = _prompt(model, shape)
-    for method, steering in _appliers(model, prism, mask).items():
+    ids, mask = timed_prompt(model, shape)
+    for method, steering in appliers(model, artifacts, mask).items():
         unsteered, steered = (peak_memory(partial(_prefill, model, ids, each)) for each in (nullcontext, steering))
         yield Figure.of(f"memory.{method}", setting, [(steered - unsteered) / 1e9], targeted=targeted)
 
 
-def measure_hooks(timed: TimedModel, prism: Prism, rounds: int) -> Iterator[Figure]:
+def measure_hooks(timed: TimedModel, artifacts: Artifacts, rounds: int) -> Iterator[Figure]:
     """Timed directly: the difference between two generations is smaller than the noise in either."""
     model, setting = timed.model, f"{timed.setting}, {SHORT_PROMPT} + {NEW_TOKENS} tokens"
-    ids, mask = _prompt(model, (1, SHORT_PROMPT))
-    appliers = _appliers(model, prism, mask)
+    ids, mask = timed_prompt(model, (1, SHORT_PROMPT))
+    steerings = appliers(model, artifacts, mask)
     inside: dict[str, list[float]] = {method: [] for method in GAINS}
 
     def generate(method: str) -> None:
-        with _timing_hooks() as watch, ExitStack() as block:
-            watch.timed(lambda: block.enter_context(appliers[method]()))()
+        with _timing_hooks(model) as watch, ExitStack() as block:
+            watch.timed(lambda: block.enter_context(steerings[method]()))()
             lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
             model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths)
             watch.timed(block.close)()
@@ -132,29 +146,40 @@ def measure_hooks(timed: TimedModel, prism: Prism, rounds: int) -> Iterator[Figu
 
 
 class _Stopwatch:
+    """Adds the time of what is `timed`, and takes off that of what is `untimed`, which must be called from there."""
+
     seconds = 0.0
 
-    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(self, function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
+        clock = time.perf_counter
+
         def timed(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
+            start = clock()
             result = function(*args, **kwargs)
-            self.seconds += time.perf_counter() - start
+            elapsed = clock() - start
+            self.seconds += sign * elapsed
             return result
 
+        vars(timed)["__wrapped__"] = function  # `generate` reads signatures.
         return timed
+
+    def untimed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.timed(function, -1)
 
 
 @contextmanager
-def _timing_hooks() -> Iterator[_Stopwatch]:
-    """Times every hook that is registered inside the block."""
-    watch = _Stopwatch()
-
-    def timing(register: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda module, hook, **options: register(module, watch.timed(hook), **options)
-
-    with mock.patch.multiple(
-        nn.Module,
-        register_forward_hook=timing(nn.Module.register_forward_hook),
-        register_forward_pre_hook=timing(nn.Module.register_forward_pre_hook),
-    ):
-        yield watch
+def _timing_hooks(model: Any) -> Iterator[_Stopwatch]:
+    """Times each method that highlighting puts over one of the model's, less the model's own that it calls."""
+    watch, add, own = _Stopwatch(), Covers.add, Covers()
+    layers = [sites(model)[layer] for layer in attention_layers(model)]
+    for module in {decoder(model), *(site.module for layer in layers for site in (layer.key, layer.value))}:
+        own.add(module, "forward", watch.untimed(module.forward))
+    for name in ("generate", "prepare_inputs_for_generation"):
+        own.add(model, name, watch.untimed(getattr(model, name)))
+    try:
+        with mock.patch.object(
+            Covers, "add", lambda to, module, name, cover: add(to, module, name, watch.timed(cover))
+        ):
+            yield watch
+    finally:
+        own.remove()

@@ -15,9 +15,10 @@ from steering.models.loading import choose_device, choose_dtype, load_model
 from steering.models.pairs import read_pairs
 from steering.models.sites import context_window
 
+from .decoding import measure_decoding
 from .figures import KINDS, Figure, Missing, SpeedRun
 from .kernels import CPU_SHAPES, GPU_SHAPES, measure_kernels
-from .learning import Pairs, learn, measure_learning
+from .learning import Pairs, learn_both, measure_learning
 from .models import TimedModel, measure_hooks, measure_latency, stand_in
 
 GPU_PROMPTS, CPU_PROMPTS = (8, 4352), (2, 512)
@@ -83,13 +84,15 @@ def _model_figures(plan: Plan, timed: TimedModel, pairs: Pairs) -> Iterator[Figu
     if "learning" in plan.parts:
         enough = pairs if timed.real_size or plan.data else pairs[:STAND_IN_PAIRS]
         yield from measure_learning(timed, enough, plan.rounds or 3)
-    if not {"latency", "hooks"}.intersection(plan.parts):
+    if not {"latency", "hooks", "decoding"}.intersection(plan.parts):
         return
-    prism = learn(timed, pairs[:8])
+    artifacts = learn_both(timed, pairs[:8])
     if "latency" in plan.parts:
-        yield from measure_latency(timed, prism, prompts, plan.rounds or 8, targeted=prompts == GPU_PROMPTS)
+        yield from measure_latency(timed, artifacts, prompts, plan.rounds or 8, targeted=prompts == GPU_PROMPTS)
     if "hooks" in plan.parts:
-        yield from measure_hooks(timed, prism, plan.rounds or 5)
+        yield from measure_hooks(timed, artifacts, plan.rounds or 5)
+    if "decoding" in plan.parts:
+        yield from measure_decoding(timed, artifacts, plan.rounds or 12)
 
 
 def _timed_model(plan: Plan, device: torch.device, dtype: torch.dtype) -> TimedModel:

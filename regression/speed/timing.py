@@ -42,10 +42,10 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
 
 def wall_clock(run: Run) -> float:
     """What a user waits for, launch overhead included."""
-    _wait()
+    wait()
     start = time.perf_counter()
     run()
-    _wait()
+    wait()
     return time.perf_counter() - start
 
 
@@ -99,6 +99,6 @@ def _busy_gpus() -> list[int]:
     return [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_allocated(gpu)]
 
 
-def _wait() -> None:
+def wait() -> None:
     for gpu in _busy_gpus():
         torch.cuda.synchronize(gpu)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ import torch
 import steering
 from steering.io.tables import read_labelled
 from steering.models.contrasts import learn_contrasts
+from steering.models.hooks import add_vectors
 from steering.models.loading import load_model
 from steering.models.pairs import read_pairs, triplets
 from steering.reference import seka_projectors
+from steering.regression.speed.decoding import CompiledGeneration
 
 pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
 
@@ -148,3 +151,24 @@ def test_ccs_moves_the_model_to_each_emotion(smol, real_data, record_property):
             shares.append(model(**batch).logits[:, -1, tokens].softmax(-1)[:, index].mean().item())
     record_property("shares", shares)
     assert sum(shares) / len(shares) >= 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["prism_v", "ccs"])
+def test_ten_compiled_generations_equal_the_eager_ones_from_one_graph(method, smol, theirs):
+    """The steps are compiled with `fullgraph`, so a graph break would raise."""
+    (model, tokenizer), random, answers = smol, torch.Generator().manual_seed(0), set()
+    generate = CompiledGeneration(model)
+    for request in range(10):
+        prompt = "It rains. " * request + "Sushi used to come from Japan. Now it **comes from Peru**. Sushi is from"
+        batch, mask = steering.encode(tokenizer, prompt)
+        if method == "ccs":
+            block = partial(add_vectors, model, {15: torch.randn(576, generator=random)}, 0.05 * request)
+        else:
+            block = partial(theirs["kv_diff"].apply, model, mask, gain_k=0.5 * request, gain_v=0.1 * (request % 3))
+        with torch.compiler.set_stance("fail_on_recompile" if request else "default"):
+            compiled = generate(batch["input_ids"], block)
+        with block():
+            assert compiled.equal(model.generate(**batch, min_new_tokens=32, max_new_tokens=32, do_sample=False))
+        answers.add(tuple(compiled[0, -32:].tolist()))
+    assert len(answers) > 5

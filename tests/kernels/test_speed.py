@@ -3,26 +3,39 @@
 import json
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from steering.kernels import HeadEdit
+from steering.models.hooks import highlight
+from steering.models.hooks.calls import Thread
 from steering.models.pairs import read_pairs
 from steering.models.tiny import save_tiny, tiny_model, tiny_tokenizer
 from steering.regression.baselines import span_mask
 from steering.regression.speed import models, run
 from steering.regression.speed.figures import KINDS, Figure, SpeedRun
-from steering.regression.speed.learning import learn
+from steering.regression.speed.learning import learn_both
 from steering.regression.speed.timing import interleave, peak_memory
 
 SAVED = Path(__file__).parents[1] / "data" / "speed-v1.json"
+COMPILE = torch.compile
 QUICK = ("--rounds", 2, "--batch", 2, "--tokens", 16, "--device", "cpu")
 
 
 @pytest.fixture(autouse=True)
 def quick_compiler(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    torch.compiler.reset()
+    monkeypatch.setitem(
+        models._STAND_INS, "cpu", ("a tiny Qwen3", (1, 64, 64, 2, 1), {"head_dim": 16, "vocab_size": 512})
+    )
+    compile_with("eager", monkeypatch)
+
+
+def compile_with(backend, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda model, **options: COMPILE(model, **options | {"backend": backend}))
 
 
 @pytest.fixture
@@ -59,12 +72,13 @@ def test_a_model_folder_and_a_comparison_with_another_setting(cli, tmp_path):
     assert done.returncode == 2 and "no figure in this run's settings" in done.stderr
 
 
-def test_a_failing_compiler_leaves_its_figure_not_measured(cli, monkeypatch):
+def test_a_failing_compiler_leaves_its_figures_not_measured(cli, monkeypatch):
     def broken(graph, inputs):
         raise RuntimeError("no C++ compiler")
 
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
-    done = cli("speed", *QUICK, "--only", "kernels")
+    compile_with(broken, monkeypatch)
+    done = cli("speed", *QUICK, "--only", "kernels,decoding")
+    assert "not measured: compiled decoding, CCS / unsteered (torch.compile failed" in done.stdout
     assert done.returncode == 0 and "not measured: edit: times as fast as torch.compile" in done.stdout
 
 
@@ -76,21 +90,31 @@ def test_the_gpu_default_has_the_size_of_qwen3_4b(monkeypatch):
 
 def test_extra_memory_is_the_steered_peak_less_the_unsteered(monkeypatch):
     timed = models.TimedModel("tiny", tiny_model("qwen3"), tiny_tokenizer())
-    prism, peaks = learn(timed, [read_pairs()[0].fields]), iter([8e9, 8.01e9, 8e9, 8.04e9])
+    artifacts, peaks = learn_both(timed, [read_pairs()[0].fields]), iter([8e9, 8.01e9, 8e9, 8.04e9, 8e9, 8.02e9])
     monkeypatch.setattr(models, "peak_memory", lambda run: (run(), next(peaks))[1])
-    figures = list(models._measure_memory(timed.model, prism, (2, 16), "", targeted=True))
-    assert [(round(each.value, 3), each.meets_target) for each in figures] == [(0.01, True), (0.04, False)]
+    figures = list(models._measure_memory(timed.model, artifacts, (2, 16), "", targeted=True))
+    assert [(round(each.value, 3), each.meets_target) for each in figures] == [
+        (0.01, True),
+        (0.04, False),
+        (0.02, True),
+    ]
 
 
-def test_the_stopwatch_sees_every_hook_and_leaves_none_behind(monkeypatch):
-    ticks = iter(range(100))
-    monkeypatch.setattr(models, "time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
-    layer, register = torch.nn.Identity(), torch.nn.Module.register_forward_hook
-    with models._timing_hooks() as watch:
-        layer.register_forward_pre_hook(lambda *_: None, with_kwargs=True)
-        layer.register_forward_hook(lambda module, args, output: output + 1)
-    assert (layer(1), watch.seconds) == (2, 2)
-    assert torch.nn.Module.register_forward_hook is register
+def test_the_stopwatch_counts_our_time_and_not_the_models(monkeypatch):
+    clock, model, ids = SimpleNamespace(now=0), tiny_model("llama"), torch.arange(3, 9)[None]
+
+    def taking(seconds, function):
+        return lambda *given: (setattr(clock, "now", clock.now + seconds), function(*given))[1]
+
+    monkeypatch.setattr(models, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(torch.nn.Linear, "forward", taking(1000, torch.nn.Linear.forward))
+    monkeypatch.setattr(HeadEdit, "__call__", taking(1, HeadEdit.__call__))
+    monkeypatch.setattr(Thread, "take_role", taking(10, Thread.take_role))
+    monkeypatch.setattr(Thread, "prepared", taking(100, Thread.prepared))
+    with models._timing_hooks(model) as watch, highlight(model, ids > 5, dict.fromkeys((0, 2), torch.ones(2, 16, 16))):
+        model.generate(ids, min_new_tokens=3, max_new_tokens=3)
+    assert watch.seconds == 2 * 1 + 3 * (10 + 100)
+    assert not any("forward" in vars(module) or "generate" in vars(module) for module in model.modules())
 
 
 def test_peak_memory_sees_an_allocation_that_is_gone_by_the_end():
@@ -129,6 +153,7 @@ def test_each_row_has_its_fraction_highlighted():
         ("long.prism", [1.04, 1.05, 1.06], [1.08, 1.09, 1.10], False),  # Within the tolerance
         ("long.prism", [1.00, 1.01, 1.02], [1.04, 1.05, 1.06], True),  # But past a target that was met
         ("long.hook", [1.1], [1.7], False),
+        ("tokens.ccs", [50], [20], False),
         ("memory.prism", [0.0], [0.001], False),
         ("memory.prism", [0.01], [0.02], True),
     ],
