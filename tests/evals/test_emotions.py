@@ -70,6 +70,18 @@ def test_every_number_follows_from_the_public_functions(emotions, tiny):
         assert samples[method, "anger-games"] == pytest.approx(cosines, abs=1e-4)
 
 
+def test_positions_are_a_setting(emotions, tiny):
+    done = emotions("--set", "texts=6", "--set", "layer=1", methods="unprojected:alpha=0.7:positions=generated")
+    (sample,) = (one["metrics"] for one in done.samples if one["id"] == "1-comment-fear" and one["method"] != "vanilla")
+    (model, tokenizer), (first, *rest) = load_model(tiny, device="cpu"), TASK.cases[1]["comment"].split()
+    texts = {name: each[:6] for name, each in TASK.classes.items()}
+    ccs = learn_ccs(model, tokenizer, texts, target="fear", layer=1, method="unprojected")
+    after = torch.arange(len(tokenizer(" ".join([first, *rest])).input_ids)) >= len(tokenizer(first).input_ids)
+    with ccs.apply(model, alpha=0.7, positions=after[None]):
+        expected = -log_probability(model, tokenizer, first, " " + " ".join(rest)) / len(rest)
+    assert sample["log_perplexity"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_sweep_is_reported_and_resumes(emotions, monkeypatch):
     done = emotions("--set", "texts=6", methods="vanilla,ccs,unprojected:alpha=0")
     scores = done.results["scores"]["goemotions"]
