@@ -14,6 +14,7 @@ from ..engines.engine import Engine, Stream
 from ..engines.port import PortEngine
 from ..engines.values import Steering
 from ..errors import SteeringError
+from ..models.sites import Geometry, geometry
 from ..storage.artifact import Artifact, Doubt
 from ..storage.cache import Cache
 from . import get
@@ -103,6 +104,10 @@ class Method:
     def artifact(self) -> Any:
         """The one that it applies, if any."""
         return self.given
+
+    @cached_property
+    def shape(self) -> Geometry:
+        return geometry(self.context.cache.model)
 
     def steering(self) -> Sequence[Steering]:
         """What the engine is to apply. It is asked for once."""

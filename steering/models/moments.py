@@ -13,7 +13,7 @@ from ..errors import SteeringError
 from ..reference import Moments
 from .capture import capture, observing, right_padded
 from .sharding import batched, total
-from .sites import check_window, sites
+from .sites import PLAIN_FAMILIES, check_window, decoder, sites
 from .spans import tokenize
 from .spans.chat import Chat
 
@@ -54,6 +54,8 @@ def learn_moments(
     check_pooling(pooling)
     first = 0 if keep_first else 1  # The first position is an attention sink, whose norm swamps the mean.
     blocks = [sites(model)[layer].block for layer in layers]
+    # In some other families a token sees the padding after it, with a mask or without.
+    pads = decoder(model).config.model_type in PLAIN_FAMILIES
     progress = tqdm(total=sum(map(len, texts.values())), desc="learning", unit="text", delay=2, mininterval=1)
 
     def tokenized(name: str) -> Iterator[list[int]]:
@@ -71,6 +73,8 @@ def learn_moments(
             window.sort(key=len, reverse=True)
             while window:
                 count = max(1, _BATCH_TOKENS // len(window[0]))
+                if not pads:
+                    count = sum(len(ids) == len(window[0]) for ids in window[:count])
                 batch, window = window[:count], window[count:]
                 yield batch
                 progress.update(len(batch))
@@ -94,10 +98,9 @@ def _measure(
 ) -> ClassSums:
     ids, lengths = right_padded(texts), torch.tensor([len(text) for text in texts])
     columns = torch.arange(ids.shape[1])
-    real = columns < lengths[:, None]
-    kept = real & (first <= columns)
+    kept = (first <= columns) & (columns < lengths[:, None])
     taps = [(block, lambda hidden: hidden[kept]) for block in blocks]
-    states = capture(model, taps, input_ids=ids, attention_mask=real.long())  # Not every model is causal.
+    states = capture(model, taps, input_ids=ids)
     by_text = states.split((lengths - first).tolist(), 1)
     pooled = torch.stack([text.mean(1) if pooling == "mean" else text[:, -1] for text in by_text], 1)
     return ClassSums(Moments.of(pooled), states.norm(dim=-1).sum(-1), states.shape[1])

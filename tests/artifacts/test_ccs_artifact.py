@@ -81,7 +81,7 @@ def test_doubts_are_values_too(learned, model, tokenizer, texts):
         ({"r": -0.1}, "r is -0.1"),
         ({"r": torch.nan}, "r is nan"),
         ({"layer": 4}, "no layer 4"),
-        ({"method": "mean_difference"}, "neutral class"),
+        ({"method": "mean_difference", "texts": {"a": ["cat"], "b": ["dog"], "c": ["mat"]}}, "neutral class"),
     ],
 )
 def test_bad_settings_are_refused(change, message, model, tokenizer):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import steering
-from steering.io.tables import read_labelled
+from steering.io.classes import read_classes
 from steering.models.contrasts import learn_contrasts
 from steering.models.hooks import add_vectors
 from steering.models.loading import load_model
@@ -137,7 +137,7 @@ def test_ccs_moves_the_model_to_each_emotion(smol, real_data, record_property):
     (model, tokenizer), folder = smol, real_data / "goemotions"
     words = {"anger": "angry", "joy": "happy", "sadness": "sad", "fear": "scared", "surprise": "surprised"}
     words["disgust"] = "disgusted"
-    labels, rows = (folder / "emotions.txt").read_text().split(), read_labelled(folder / "train.tsv", "1", "2")
+    labels, rows = (folder / "emotions.txt").read_text().split(), read_classes(folder / "train.tsv", "1", "2")
     texts = {}
     for name, members in (json.loads((folder / "ekman_mapping.json").read_text()) | {"neutral": ["neutral"]}).items():
         every = [text for member in members for text in rows[str(labels.index(member))]]

@@ -31,7 +31,8 @@ class CcsFile(ArtifactFile):
 
     def own_settings(self) -> dict[str, Any]:
         ccs = self.artifact
-        return asdict(ccs.recipe) | {"classes": list(ccs.classes), "keep_first": ccs.keep_first}
+        reading = {"keep_first": ccs.keep_first, "pooling": ccs.pooling, "chat": ccs.chat}
+        return asdict(ccs.recipe) | {"classes": list(ccs.classes)} | reading
 
     def _statistics(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         """Each place, with its mean and covariance."""

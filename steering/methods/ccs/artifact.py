@@ -14,10 +14,11 @@ from torch import Tensor
 
 from ...engines.values import Positions
 from ...errors import SteeringError
+from ...io.labels import identity, is_missing
 from ...models.hooks import Strength, add_vectors
 from ...models.layers import Layers, layer_index, parse_layers
-from ...models.moments import learn_moments
-from ...models.sites import configuration, geometry
+from ...models.moments import Pooling, check_pooling, learn_moments
+from ...models.sites import configuration, decoder, geometry
 from ...reference import Moments, ccs_contrast, ccs_solve, displacements, scatters
 from ...reference.subspace import EPS32
 from ...storage.artifact import Artifact, Doubt, warn
@@ -25,6 +26,8 @@ from ...storage.format import MAX_BYTES, Stored, write
 from ...storage.provenance import Provenance
 
 Formula = Literal["ccs", "unprojected", "mean_difference"]
+# `{class: texts}`, or rows such as `{"positive": text, "negative": text}`.
+Texts = Mapping[str, Iterable[str]] | Iterable[Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,14 @@ class Recipe:
     method: Formula
     neutral: str | None
 
+    def completed(self, classes: Collection[str]) -> Self:
+        """Of two classes, the neutral one can only be the other."""
+        others = [name for name in classes if name != self.target]
+        needed = self.method == "mean_difference" and self.neutral is None and len(others) == 1
+        return replace(self, neutral=others[0]) if needed else self
+
     def check(self, classes: Collection[str], width: int) -> None:
-        names = ", ".join(map(repr, list(classes)[:30])) + ", …" * (len(classes) > 30)
+        names = _listed(classes, 30)
         if len(classes) < 2:
             raise SteeringError(f"CCS contrasts classes, and there is only {names or 'none'}; give at least two")
         if self.target not in classes:
@@ -62,8 +71,10 @@ class Ccs(Artifact):
     recipe: Recipe
     layers: tuple[int, ...]  # The blocks that have statistics.
     classes: dict[str, Moments]  # With those blocks as the leading dimension.
-    mean_norms: Tensor  # The mean ‖h‖ of the pooled tokens, for each of those blocks.
+    mean_norms: Tensor  # The mean ‖h‖ of the tokens that a mean would pool, for each of those blocks.
     keep_first: bool
+    pooling: Pooling = "mean"
+    chat: bool = False
     skipped: int  # Texts that had no token to pool.
     provenance: Provenance
 
@@ -84,7 +95,7 @@ class Ccs(Artifact):
     def __repr__(self) -> str:
         return (
             f"{self.recipe.method} vector toward {self.recipe.target!r} at block {self.layer}, "
-            f"from {self.provenance.rows} texts in {len(self.classes)} classes"
+            f"from {self.provenance.rows} texts in {len(self.classes)} classes: {_listed(self.classes, 8)}"
         )
 
     def doubts(self) -> list[Doubt]:
@@ -115,7 +126,7 @@ class Ccs(Artifact):
         layer = None if layer is None else layer_index(layer, self.provenance.geometry.layers)
         given: dict[str, Any] = {"target": target, "layer": layer, "k": k, "r": r, "method": method, "neutral": neutral}
         recipe = replace(self.recipe, **{name: value for name, value in given.items() if value is not None})
-        self._check(recipe)
+        self._check(recipe := recipe.completed(self.classes))
         vector, doubts = solve(_at(self.classes, self.layers.index(recipe.layer)), recipe)
         warn(doubts)
         return replace(self, recipe=recipe, vector=vector)
@@ -133,6 +144,8 @@ class Ccs(Artifact):
             "keep_first": self.keep_first,
             "skipped": self.skipped,
         }
+        if self.pooling != "mean" or self.chat:
+            fields |= {"pooling": self.pooling, "chat": self.chat}
         tensors = {
             "vector": self.vector,
             "means": torch.stack([each.mean for each in self.classes.values()]),
@@ -156,6 +169,8 @@ class Ccs(Artifact):
             classes=dict(zip(names, map(Moments, counts, means, covariances), strict=True)),
             mean_norms=stored.tensor("mean_norms", "L", torch.float64),
             keep_first=stored.field("keep_first", bool),
+            pooling=stored.field("pooling", str | None, (*get_args(Pooling), None)) or "mean",
+            chat=bool(stored.field("chat", bool | None)),
             skipped=stored.field("skipped", int),
             provenance=stored.provenance(),
         )
@@ -164,6 +179,10 @@ class Ccs(Artifact):
         except SteeringError as error:
             raise stored.damaged(str(error).partition(";")[0]) from None
         return ccs
+
+
+def _listed(classes: Collection[str], most: int) -> str:
+    return ", ".join(map(repr, list(classes)[:most])) + ", …" * (len(classes) > most)
 
 
 def _at(classes: Mapping[str, Moments], row: int) -> dict[str, Moments]:
@@ -213,7 +232,7 @@ def _doubts_about_the_cut(classes: list[Moments], target: int, recipe: Recipe) -
 def learn_ccs(
     model: Any,
     tokenizer: Any,
-    texts: Mapping[str, Iterable[str]],
+    texts: Texts,
     *,
     target: str,
     layer: int | None = None,
@@ -224,14 +243,18 @@ def learn_ccs(
     layers: Layers | None = None,
     keep_first: bool = False,
     sharded: bool = False,
+    pooling: Pooling = "mean",
+    chat: bool = False,
 ) -> Ccs:
-    """The vector toward `target` at the block `layer`, by default the middle one, from `{class: texts}`.
+    """The vector toward `target` at the block `layer`, by default the middle one, from `{class: texts}` or pairs.
 
+    A text's activation is the mean of its tokens or the last one; with `chat`, as a user's message in the template.
     `layers` names more blocks to keep statistics for, so that `refit` can move there. `sharded` is as in `learn_prism`.
     """
-    shape, classes = geometry(configuration(model)), _checked_texts(texts)
+    check_pooling(pooling)
+    classes, shape = _checked_texts(texts), geometry(decoder(model))
     layer = shape.layers // 2 if layer is None else layer_index(layer, shape.layers)
-    recipe = Recipe(str(target), layer, k, r, method, None if neutral is None else str(neutral))
+    recipe = Recipe(str(target), layer, k, r, method, None if neutral is None else str(neutral)).completed(classes)
     recipe.check(classes, shape.hidden_size)
     blocks = tuple(sorted({layer, *([] if layers is None else parse_layers(layers, shape.layers))}))
     if len(classes) * len(blocks) * shape.hidden_size**2 * torch.float64.itemsize > MAX_BYTES:
@@ -239,10 +262,12 @@ def learn_ccs(
             f"the statistics of {len(classes)} classes at {len(blocks)} blocks would take more than "
             f"{MAX_BYTES >> 30} GiB; use fewer classes or layers"
         )
-    sums = learn_moments(model, tokenizer, classes, blocks, keep_first=keep_first, sharded=sharded)
+    sums = learn_moments(
+        model, tokenizer, classes, blocks, pooling=pooling, chat=chat, keep_first=keep_first, sharded=sharded
+    )
     given, used = sum(map(len, classes.values())), sum(each.moments.count for each in sums.values())
     if used < given:
-        cause = "they are empty" if keep_first else "they have no token after the first, which is left out"
+        cause = "they are empty" if keep_first or chat else "they have no token after the first, which is left out"
         warn([Doubt("skipped", f"{given - used} of {given} texts were skipped", cause)])
     moments = {name: each.moments for name, each in sums.items()}
     vector, doubts = solve(_at(moments, blocks.index(layer)), recipe)
@@ -255,16 +280,29 @@ def learn_ccs(
         classes=moments,
         mean_norms=norms / sum(each.tokens for each in sums.values()),
         keep_first=keep_first,
+        pooling=pooling,
+        chat=chat,
         skipped=given - used,
         provenance=Provenance.of(model, ((name, text) for name in classes for text in classes[name]), used),
     )
 
 
-def _checked_texts(texts: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
+def _checked_texts(texts: Texts) -> dict[str, list[str]]:
     if not isinstance(texts, Mapping):
-        raise SteeringError("the texts must be a mapping from each class to its list of texts")
-    classes = {}
+        rows = list(texts) if isinstance(texts, Iterable) else []
+        if not rows or not all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+            raise SteeringError(
+                "the texts must be a mapping from each class to its list of texts, or a list of mappings that all "
+                "have the same classes, such as positive and negative"
+            )
+        texts = {name: [row[name] for row in rows] for name in rows[0]}
+    classes: dict[str, list[str]] = {}
+    names: dict[str, object] = {}
     for name, given in texts.items():
+        if not isinstance(name, str) and is_missing(str(name)):
+            raise SteeringError(f"a class is named {name}, a missing value; give its texts a label, or leave them out")
+        if (other := names.setdefault(identity(str(name)), name)) is not name:
+            raise SteeringError(f"the classes {other!r} and {name!r} are one label, spelt twice; join their texts")
         listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
         if listed is None or not all(isinstance(text, str) for text in listed):
             raise SteeringError(f"the class {name!r} must be a list of texts")

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...engines.values import AddedVectors, Positions
 from ...errors import SteeringError
-from ...io.tables import read_labelled
+from ...io.classes import PAIR, class_named, read_classes
 from ...models.layers import layer_index
-from ...models.moments import learn_moments
+from ...models.moments import Pooling, learn_moments
 from ...models.sites import geometry
 from ...reference import Moments
 from ...storage.artifact import warn
@@ -30,28 +30,35 @@ class Subspace(Options):
 class CcsLearning(Subspace, Learning):
     """A CCS vector, with the class statistics that serve any other target, k and r."""
 
-    data: Path = Field(description="Labelled texts as CSV, TSV or JSON Lines.")
-    target: str = Field(description="The label to steer toward.")
+    data: Path = Field(description="CSV, TSV or JSON Lines: labelled texts, pairs, or a column for each class.")
+    target: str | None = Field(None, description="The class to steer toward. Default for pairs: positive.")
     text_column: str = Field("text", description="A name, or a number from 1.")
     label_column: str = Field("label", description="A name, or a number from 1.")
     header: bool | None = Field(None, description="Whether there is a header row. Default: only if a column is named.")
-    classes: str | None = Field(None, description="The labels to use, with commas between. Default: all.")
+    classes: str | None = Field(None, description="The labels or columns to use, with commas between. Default: all.")
     limit: int | None = Field(None, ge=1, description="Use the first N texts of each class.")
     layer: int | None = Field(None, description="The block to steer, from 0. Default: the middle one.")
     layers: str | None = Field(None, description="More blocks to keep statistics for, as in 10-12,20.")
     method: Formula = Field("ccs", description="CCS, or one of its baselines.")
     neutral: str | None = Field(None, description="The label that mean_difference subtracts.")
     keep_first: bool = Field(False, description="Pool the first token too.")
+    pooling: Pooling = Field("mean", description="A text's activation: the mean of its tokens, or the last.")
+    chat: bool = Field(False, description="Read each text as a user's message in the chat template.")
 
     def learner(self, config: Any) -> Callable[..., Ccs]:
-        texts = read_labelled(self.data, self.text_column, self.label_column, header=self.header)
-        wanted = list(texts) if self.classes is None else [name.strip() for name in self.classes.split(",")]
-        if missing := [name for name in wanted if name not in texts]:
-            raise SteeringError(f"no text in {self.data} has the label {missing[0]!r}; take it out of --classes")
-        texts = {name: texts[name][: self.limit] for name in wanted}
-        recipe = self.model_dump(include={"target", "layer", "k", "r", "method", "neutral"})
-        Recipe(**recipe).check(texts, geometry(config).hidden_size)
-        return partial(learn_ccs, texts=texts, layers=self.layers, keep_first=self.keep_first, **recipe)
+        chosen = [] if self.classes is None else [name.strip() for name in self.classes.split(",")]
+        found = read_classes(
+            self.data, self.text_column, self.label_column, header=self.header, chosen=chosen, target=self.target
+        )
+        if self.target is None and sorted(map(str.lower, found)) != sorted(PAIR):
+            raise SteeringError(f"there is no target; give --target, such as {next(iter(found))}")
+        target, neutral = self.target or PAIR[0], self.neutral and class_named(self.neutral, found)
+        recipe = self.model_dump(include={"layer", "k", "r", "method"})
+        recipe |= {"target": class_named(target, found), "neutral": neutral}
+        Recipe(**recipe).completed(found).check(found, geometry(config).hidden_size)
+        texts = {name: each[: self.limit] for name, each in found.items()}
+        reading = self.model_dump(include={"layers", "keep_first", "pooling", "chat"})
+        return partial(learn_ccs, texts=texts, **reading, **recipe)
 
 
 class VectorMethod(Method):
@@ -72,7 +79,7 @@ class VectorMethod(Method):
 
     @property
     def _layer(self) -> int:
-        given, count = self.settings.layer, geometry(self.config).layers
+        given, count = self.settings.layer, self.shape.layers
         return count // 2 if given == "middle" else layer_index(int(given), count)
 
     def identity(self) -> Values:
@@ -96,7 +103,7 @@ class VectorMethod(Method):
 
     def vector(self, classes: Mapping[str, list[str]], target: str) -> Tensor:
         recipe = Recipe(target, self._layer, self.values.get("k", 1), self.values.get("r", 0.0), self.formula, NEUTRAL)
-        recipe.check(classes, geometry(self.config).hidden_size)
+        recipe.check(classes, self.shape.hidden_size)
         parts = {name: thirds(texts, self.settings.texts) for name, texts in classes.items()}
         # Before `learn`, which only the first process runs: all of them must ask for what is learned.
         moments = {name: (self.moments(head), self.moments(tail)) for name, (head, tail) in parts.items()}
@@ -141,7 +148,7 @@ class CcsMethod(VectorMethod):
         return self.given.refit(**refits) if self.given and refits else self.given
 
     def grid(self) -> Grid:
-        width = geometry(self.config).hidden_size
+        width = self.shape.hidden_size
         return {"k": [k for k in (8, 32, 128) if k <= width], "r": [0.0, 0.5, 1.0, 2.0]}
 
 

@@ -1,0 +1,177 @@
+"""Texts by class, from a file with a label column, with pairs, or with a column for each class."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from itertools import chain
+from pathlib import Path
+from statistics import median
+
+from ..errors import SteeringError, SteeringWarning
+from . import labels
+from .files import Record
+from .tables import column_name, has_header, is_column_number, read_all_columns, read_table
+
+Classes = dict[str, list[str]]
+
+PAIR = ("positive", "negative")
+_MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False, "": False}
+
+
+def read_classes(
+    path: Path,
+    text: str = "text",
+    label: str = "label",
+    *,
+    header: bool | None = None,
+    chosen: Sequence[str] = (),
+    target: str | None = None,
+) -> Classes:
+    """The texts of each class, or of each `chosen` one, in the file's order.
+
+    A file without the label column is read by its columns, if they are named for the `chosen` classes, for the two
+    sides of a pair, or for the `target` among others.
+    """
+    if column_name(text) == column_name(label):
+        raise SteeringError(f"the text and the label are both the column {text!r}; choose two columns")
+    if header is not False and label == "label" and not has_header(path, [label]):
+        for names in [chosen] if chosen else [PAIR] if column_name(target or PAIR[0]) in PAIR else []:
+            if records := read_all_columns(path, names):
+                return _by_columns(path, records, text, [_title(records, name) for name in names])
+        if target and not chosen and (records := read_all_columns(path, [target])):
+            return _by_columns(path, records, text, _class_columns(path, records, text))
+    return _by_labels(path, read_table(path, (text, label), header=header), text, label, header, chosen)
+
+
+def class_named(name: str, classes: Collection[str]) -> str:
+    """The file's own spelling of a class that the user names: `1.0` for `1`, or the title `Joy` for `joy`."""
+    same = (each for each in classes if labels.identity(each) == labels.identity(name))
+    return next(chain(same, (each for each in classes if column_name(each) == column_name(name))), name)
+
+
+def _by_labels(
+    path: Path, records: list[Record], text: str, label: str, header: bool | None, chosen: Sequence[str]
+) -> Classes:
+    cells = [labels.items(place, fields[label]) for place, fields in records]
+    alone = {labels.identity(cell[0]) for cell in cells if len(cell) == 1}
+    asked = set(map(labels.identity, chosen))
+    rows, spellings, alike = [], dict[str, str](), dict[object, str]()
+    for (place, fields), cell in zip(records, cells, strict=True):
+        if len(cell) == 1 and labels.identity(cell[0]) not in asked:
+            cell = labels.split(cell[0], alone)
+        rows.append((_text(place, fields[text]), list(dict.fromkeys(map(labels.identity, cell)))))
+        if len(rows[-1][1]) > 1:
+            continue
+        name, (key,) = cell[0], rows[-1][1]
+        if labels.is_missing(name) and not chosen:
+            raise SteeringError(
+                f"{place}: the label is {name!r}, a missing value; give each text a label, or list the classes "
+                "in --classes"
+            )
+        if labels.identity(other := alike.setdefault(labels.likeness(name), name)) != key:
+            raise SteeringError(f"{place}: the label {name!r} is nearly {other!r}; spell them alike, or further apart")
+        spellings[key] = min(spellings.get(key, name), name, key=lambda each: len(each) * labels.is_number(each))
+    classes = _grouped(path, [(body, [spellings.get(key, key) for key in keys]) for body, keys in rows])
+    # A header among the data would be a class of one text, which weighs as much as any other.
+    first = next(iter(classes.values()))
+    numbered = is_column_number(text) and is_column_number(label)
+    if header is None and numbered and len(first) == 1 and len(first[0].split()) <= 2:
+        raise SteeringError(f"{records[0].place} looks like a header; say so with --header, or else with --no-header")
+    if not chosen:
+        _check_sizes(path, label, classes)
+        return classes
+    if missing := [name for name in chosen if class_named(name, classes) not in classes]:
+        raise SteeringError(f"no text in {path} has the label {missing[0]!r}; take it out of --classes")
+    return {name: classes[name] for name in (class_named(name, classes) for name in chosen)}
+
+
+def _grouped(path: Path, rows: list[tuple[str, list[str]]]) -> Classes:
+    """From each text and its labels. A text with several belongs to no one class."""
+    classes: Classes = {}
+    for text, names in rows:
+        if len(names) == 1:
+            classes.setdefault(names[0], []).append(text)
+    if not classes:
+        raise SteeringError(f"no row of {path} has exactly one label; give each text one")
+    several, none = [names for _, names in rows if len(names) > 1], sum(not names for _, names in rows)
+    if several:
+        example = ",".join(several[0])
+        _warn(f"{len(several)} of {len(rows)} rows of {path} were left out: they have several labels, as {example!r}")
+    if none:
+        _warn(f"{none} of {len(rows)} rows of {path} were left out: they are in none of the classes")
+    return classes
+
+
+def _check_sizes(path: Path, label: str, classes: Classes) -> None:
+    sizes = [len(texts) for texts in classes.values()]
+    rows, usual = sum(sizes), median(sizes)
+    if (rows > 3 and 2 * sizes.count(1) > rows) or (len(sizes) > 50 and usual <= 5):
+        raise SteeringError(
+            f"the column {label!r} of {path} has {len(sizes)} different values in {rows} rows, like ids or scores; "
+            "choose the column of labels, or list the classes in --classes"
+        )
+    if rare := [name for name, texts in classes.items() if len(texts) <= 2 and 3 * len(texts) < usual]:
+        _warn(
+            f"the class {rare[0]!r} of {path} has only {len(classes[rare[0]])} of the {rows} texts, and weighs as "
+            "much as any other; fix the label, or list the classes in --classes"
+        )
+
+
+def _class_columns(path: Path, records: list[Record], text: str) -> list[str]:
+    """Every column but that of the text, unless one of them looks like something else."""
+    titles = [title for title in records[0].fields if column_name(title) != column_name(text)]
+    if len(titles) == len(records[0].fields):
+        for title in titles:
+            if not any(len(each.split()) > 1 or not each.isascii() for each in _texts(records, title)):
+                raise SteeringError(
+                    f"{path} has no column 'label', and its column {title!r} holds no sentences; name the columns "
+                    "with --text-column and --label-column, or those that are classes with --classes"
+                )
+    return titles
+
+
+def _by_columns(path: Path, records: list[Record], text: str, titles: list[str]) -> Classes:
+    """Each column holds a class's texts or, beside a column of texts, marks those that belong to it."""
+    if (body := _title(records, text)) not in records[0].fields or body in titles:
+        return {title: _texts(records, title) for title in titles}
+    rows = [
+        (_text(record.place, record.fields.get(body)), [title for title in titles if _is_marked(record, title)])
+        for record in records
+    ]
+    classes = _grouped(path, rows)
+    return {title: classes.get(title, []) for title in titles}
+
+
+def _texts(records: list[Record], title: str) -> list[str]:
+    """Columns may differ in length, and a JSON field may hold a list of texts."""
+    texts = []
+    for place, fields in records:
+        if title not in fields:
+            raise SteeringError(f"{place}: no field is named {title!r}; give it a text, or null")
+        for cell in fields[title] if isinstance(fields[title], list) else [fields[title]]:
+            if cell is not None and cell == cell:  # NaN is not equal to itself.
+                texts.append(_text(place, cell))
+    return [text for text in texts if text and not labels.is_missing(text)]
+
+
+def _is_marked(record: Record, title: str) -> bool:
+    cell = record.fields.get(title, "nothing")
+    if (mark := _MARKS.get(labels.identity("" if cell is None else str(cell).lower()))) is None:
+        raise SteeringError(
+            f"{record.place}: the column {title!r} holds {cell!r}, where a class's column holds 1 or 0; "
+            "list the classes in --classes"
+        )
+    return mark
+
+
+def _title(records: list[Record], name: str) -> str:
+    return next((title for title in records[0].fields if column_name(title) == column_name(name)), name)
+
+
+def _text(place: str, cell: object) -> str:
+    if not isinstance(cell, str):
+        raise SteeringError(f"{place}: the text is {cell!r:.80}; give a string")
+    return cell.strip()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SteeringWarning, stacklevel=5)
