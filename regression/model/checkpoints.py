@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from steering.checks.check import NotCovered
 from steering.checks.scenario import Scenario, dial, supported_families, switch
 from steering.ports import Port
+from steering.ports.declarations import FAMILIES
 
 if TYPE_CHECKING:
     from .oracle import Oracle
@@ -40,6 +41,7 @@ GENERATION_CONFIG = {
 # In the other families the heads share out the hidden size, and ports rightly count on it.
 _OWN_HEAD_SIZE = ("llama", "mistral", "qwen3", "gemma3")
 _UNGROUPED, _PRE_NORM = ("gpt2", "gpt_neox"), ("llama", "mistral", "qwen2", "qwen3")
+_SHAPE = ("depth", "head_size", "kv_heads", "group", "width", "vocabulary", "sliding", "tied", "biases", "yarn", "sink")
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +71,8 @@ class OnModel(Scenario):
             return replace(
                 case, **{each.name: getattr(plain, each.name) for each in fields(OnModel) if each.name != "seed"}
             )
+        if case.family not in FAMILIES:  # It comes in one shape.
+            return replace(case, **{name: getattr(plain, name) for name in _SHAPE})
         family, size = case.family, case.head_size
         size += size % 2 * (family not in _UNGROUPED)  # Where RoPE turns the whole head, it turns pairs.
         return replace(
@@ -88,9 +92,16 @@ class OnModel(Scenario):
             return _real(port.model)
         if not supported_families(port):
             raise NotCovered("the port supports no family")
-        return _tiny(
-            OnModel(**{each.name: getattr(self, each.name) for each in fields(OnModel) if each.name != "seed"})
-        )
+        design = OnModel(**{each.name: getattr(self, each.name) for each in fields(OnModel) if each.name != "seed"})
+        if self.family in FAMILIES:
+            return _tiny(design)
+        try:
+            model = _tiny(design)
+        except Exception as error:  # Not every family can be built, saved, or run on the oracle's cache.
+            raise NotCovered(f"the oracle cannot run a tiny {self.family}: {str(error).splitlines()[0]}") from None
+        if model.head_size not in port.limits.get("head_size", [model.head_size]):
+            raise NotCovered(f"the tiny {self.family} has heads of {model.head_size}, past the port's limits")
+        return model
 
     @property
     def folder_name(self) -> str:
@@ -150,12 +161,17 @@ def _tiny(design: OnModel) -> "Oracle":
     from transformers import AutoTokenizer
 
     from steering.io.files import write_json
+    from steering.models.sites import findings
+    from steering.models.survey import miniature
     from steering.models.tiny import save_model, tiny_model, tiny_tokenizer
 
     from .oracle import Oracle
 
-    network = tiny_model(design.family, design.weights, **design.settings()).requires_grad_(False)
-    _reweigh(network, design)
+    if usual := design.family in FAMILIES:
+        network = tiny_model(design.family, design.weights, **design.settings())
+    else:
+        network = miniature(design.family, design.weights, window=design.window)
+    _reweigh(network.requires_grad_(False), design)
     special = TOKENIZERS.index(design.tokenizer)
     tokenizer = tiny_tokenizer(("<s> $A", "<s> $A </s>", "$A")[special])
     tokenizer.model_max_length, tokenizer.chat_template = design.window, TEMPLATES[design.template]
@@ -166,10 +182,16 @@ def _tiny(design: OnModel) -> "Oracle":
         save_model(network, tokenizer, folder)
         if design.generation_config:
             write_json(folder / "generation_config.json", GENERATION_CONFIG)
-    if design.family == "qwen2":  # transformers gives it that family's own rules, so tokenizer.json must have them too.
+    # transformers gives some families' tokenizers their own rules, so tokenizer.json must have them too.
+    if design.family == "qwen2" or not usual:
         tokenizer = AutoTokenizer.from_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    return Oracle(str(folder), network, tokenizer, whole_vocabulary=True)
+    # Where the method is not defined, what the cache holds is no ground for a verdict.
+    undefined = None if usual else findings(network).no_sites
+    oracle = Oracle(str(folder), network, tokenizer, whole_vocabulary=True)
+    if undefined or not (usual or findings(network).heads == oracle.kv_heads):
+        oracle.unproved = f"the keys of {design.family} are not judged: {undefined or 'its cache repeats its heads'}"
+    return oracle
 
 
 def _reweigh(network: Any, design: OnModel) -> None:

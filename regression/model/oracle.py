@@ -61,21 +61,26 @@ class Oracle:
             block.register_forward_pre_hook(self._note_angles, with_kwargs=True)
         self._pairings: dict[int, Pairing | None] = {}
         self.kv_heads = self.head_size = 0
-        self._unproved = ""
+        self.unproved = ""
         # A lone token attends to itself, so at another position nothing changes but the turn of its keys.
         self._forward(torch.full((2, 1), 5), self._find_pairing, position_ids=torch.tensor([[0], [37]]))
 
+    @property
+    def attending(self) -> list[int]:
+        """The layers that have keys and values: in a hybrid model, not all."""
+        return list(self._pairings)
+
     def log_probabilities(self, rows: Sequence[Row], steering: Steering) -> np.ndarray:
         """`[2, rows, 1 + continuation, V]`: steered, then unsteered."""
-        if steering.matrices and self._unproved:
-            raise NotCovered(self._unproved)
+        if steering.matrices and self.unproved:
+            raise NotCovered(self.unproved)
         size = max(_BATCH_TOKENS // max(len(row.tokens) for row in rows), 1)
         return np.hstack([self._both(rows[at : at + size], steering) for at in range(0, len(rows), size)])
 
     def keys_and_values(self, texts: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
         """For each text, `[2, L, H, T, d]` before RoPE."""
-        if self._unproved:
-            raise NotCovered(self._unproved)
+        if self.unproved:
+            raise NotCovered(self.unproved)
 
         def keep(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             kept[:, :, layer] = torch.stack([self._turn(layer, keys.double(), back=True), values], 1).cpu()
@@ -165,7 +170,7 @@ class Oracle:
                 return keys, values
         # Values that differ too show positions in the embeddings, and no RoPE.
         if self._angles or same_at_both_positions(values):
-            self._unproved = f"the oracle cannot undo the position encoding of the keys in layer {layer}"
+            self.unproved = f"the oracle cannot undo the position encoding of the keys in layer {layer}"
         self._pairings[layer] = None
         return keys, values
 

@@ -208,6 +208,7 @@ class Highlighted(Prompts):
             weights *= np.resize([1, 3, 1, 0.5, 1, 0, 1.5], heads)
         if self.projectors == "gated":
             ranks[int(channel == "value") :: 2] = 0
+        ranks[np.setdiff1d(range(model.depth), model.attending)] = 0
         kept = basis * (np.arange(size) < ranks[..., None, None])
         weights *= 0.01 if self.projectors == "faint" else 1
         return {f"{channel}_projector": np.float32(kept @ kept.mT), f"{channel}_weight": np.float32(weights)}

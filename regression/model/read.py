@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -77,7 +78,7 @@ def triplets(model: "Oracle", profile: str, pairs: list[dict[str, str]]) -> np.n
 
 def middle_discriminability(model: "Oracle", profile: str, pairs: list[dict[str, str]]) -> float:
     """A δ_min that gates about half of the key heads that have signal."""
-    rows = triplets(model, profile, pairs)[:, 0, min(model.depth - 1, 1) :]
+    rows = triplets(model, profile, pairs)[:, 0][:, [layer for layer in model.attending if layer] or [0]]
     shifts = (rows[1] - rows[2]).reshape(-1, *rows.shape[-2:])
     return float(f"{np.median([discriminability(shift, profile) for shift in shifts]):.4g}")
 
@@ -93,7 +94,7 @@ def judge_prism_learning(port: Port, function: str, model: "Oracle", arguments: 
             if (projector.shape, weight.shape) != (shape, shape[:2]):
                 yield close(f"the shapes of the {name} results", projector.shape + weight.shape, shape + shape[:2])
                 return
-            for layer, head in np.ndindex(shape[:2]):
+            for layer, head in product(model.attending, range(shape[1])):
                 _, positive, negative = three = rows[:, channel, layer, head]
                 if error > _float32_error(model) and norm(positive - negative) <= error * norm(positive):
                     continue  # To a noisy engine, its own rounding looks like signal.

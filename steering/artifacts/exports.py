@@ -21,7 +21,7 @@ from ..methods.vector import ControlVector, gguf_architecture
 from .authors import NEGATIVE, POSITIVE, other_half
 from .divergence import report_divergence
 
-# The blocks of `base_model`, where they are not its `layers`.
+# The blocks of `base_model`, where they are not its `layers`, for artifacts that do not record them.
 _BLOCKS = {"gpt2": "h", "gemma3": "language_model.layers"}
 
 
@@ -83,7 +83,7 @@ def export_lm_eval(ccs: Ccs, path: Path, alpha: float = 0.2, model: str | None =
         raise SteeringError(f"lm-eval goes by the file's name, and would refuse {path.name}; end it in .pt")
     fixed = ControlVector({ccs.layer: _fixed_vector(ccs, alpha)})
     steer = {"steering_vector": _fixed_vector(ccs, 1), "steering_coefficient": alpha, "action": "add"}
-    hookpoint = f"{_BLOCKS.get(_architecture(ccs), 'layers')}.{ccs.layer}"
+    hookpoint = f"{ccs.provenance.blocks or _BLOCKS.get(_architecture(ccs), 'layers')}.{ccs.layer}"
     distance = report_divergence(ccs, fixed, alpha, model)
     _save({path: {hookpoint: steer | {"bias": None, "head_index": None}}})
     return [f"Wrote {path}, for the steer_path of lm-eval's `steered` model.", _scaling(ccs, alpha), distance]

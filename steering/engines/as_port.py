@@ -73,6 +73,8 @@ def _edits(
         raise SteeringError("the projectors or weights hold NaN or infinity; learn them again")
     key, value = HeadMatrices(tensors[0], tensors[1], gain_k), HeadMatrices(tensors[2], tensors[3], gain_v)
     chosen = sorted({layer_index(layer, count) for layer in layers})
+    # A hybrid model's layers without attention have rows of zeros.
+    chosen = [layer for layer in chosen if key.matrix[layer].any() or value.matrix[layer].any()]
     return HeadEdits({layer: layer for layer in chosen}, {"key": key, "value": value})
 
 

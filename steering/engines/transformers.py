@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from functools import cached_property, partial
+from inspect import getmodule
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 
 from ..errors import SteeringError
 from ..models.hooks import Edits, add_vectors, highlight_with
-from ..models.sites import cache_argument, context_window, decoder, geometry, sites, takes_own_mask
+from ..models.sites import PLAIN_FAMILIES, cache_argument, context_window, decoder, geometry, sites, takes_own_mask
 from .encoding import Batch, Encoder
 from .engine import Branch, Engine, Stream
+from .rereading import RereadingStream, agrees
 from .values import AddedVectors, AttentionBias, FixedVectors, HeadEdits, HiddenHighlights, Positions, Steering
 
 _prepared: WeakKeyDictionary[HeadEdits, Edits] = WeakKeyDictionary()
@@ -37,15 +39,24 @@ class TransformersEngine(Engine):
 
     def __init__(self, model: Any, tokenizer: Any, *, window: int | None = None, **encoding: bool) -> None:
         """Of the model's `generation_config`, only the end tokens count. `encoding` is as for `Encoder`."""
-        geometry(model.config)
+        geometry(model)  # A model that cannot be steered at all is refused here.
         self.model, self.config, self.device = model, model.config, model.device.type
         ends = model.generation_config.eos_token_id
         end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self.encoder = Encoder(tokenizer, window or context_window(model), end_tokens, **encoding)
 
     @torch.no_grad()
-    def prefill(self, batch: Batch, steering: Sequence[Steering], chunk: int) -> "TransformersStream":
+    def prefill(self, batch: Batch, steering: Sequence[Steering], chunk: int) -> Stream:
+        if self._must_reread:
+            return RereadingStream(self.model, batch, steering, _applying)
         return TransformersStream(self.model, batch, steering, chunk)
+
+    @cached_property
+    def _must_reread(self) -> bool:
+        if decoder(self.model).config.model_type in PLAIN_FAMILIES:
+            return False
+        rereading = partial(RereadingStream, self.model, steering=(), applying=_applying)
+        return not agrees(self.model, partial(TransformersStream, self.model), rereading)
 
 
 class TransformersStream(Stream):
@@ -53,8 +64,9 @@ class TransformersStream(Stream):
     _attention: Tensor  # `[B, T]`, or a bias `[B, 1, C, T]` once the rows have branched.
 
     def __init__(self, model: Any, batch: Batch, steering: Sequence[Steering] = (), chunk: int = 0) -> None:
-        # Without a configuration the cache keeps every column, also in sliding-window layers, whose masks hide them.
-        self._model, self._cache = model, transformers.DynamicCache()
+        self._model, self._cache = model, _whole_cache(model)
+        # Some recurrent layers forget their state when several tokens follow it.
+        self._token_by_token = any(hasattr(layer, "recurrent_states") for layer in self._cache.layers)
         self._cache_name = cache_argument(model)
         self._vectors: list[AddedVectors | FixedVectors] = []
         later: list[AddedVectors | FixedVectors] = []
@@ -75,20 +87,24 @@ class TransformersStream(Stream):
                         self.add_bias(batch.attention.bool() & (batch.highlighted != each.inverted), each.biases)
                     case HiddenHighlights():
                         attention = attention * ~batch.highlighted
-            for columns in torch.arange(attention.shape[1]).split(chunk or attention.shape[1]):
+            first, *rest = torch.arange(attention.shape[1]).split(chunk or attention.shape[1])
+            for columns in [first, *(torch.cat(rest).split(1) if rest and self._token_by_token else rest)]:
                 self._attention = attention[:, : columns[-1] + 1]
                 self.logits = self._forward(batch.ids[:, columns], positions[:, columns], logits=1)[:, 0]
         self._vectors = later
 
     def add_bias(self, columns: Tensor, biases: Mapping[int, Tensor]) -> None:
         """From now on, each head's bias is added to its attention logits in the `columns [B, T]`."""
-        if not takes_own_mask(decoder(self._model).config, 1):
+        stack, layers = decoder(self._model), sites(self._model)
+        if stack.config._attn_implementation not in ("sdpa", "eager"):
             raise SteeringError("this attention takes no bias; load the model with sdpa or eager attention")
-        modules = [
-            next(child for child in layer.block.children() if layer.key.module in child.children())
-            for layer in sites(self._model)
-        ]
-        self._biases.append((columns, {modules[layer]: bias for layer, bias in biases.items()}))
+        by_module = {layers[layer].attention: bias for layer, bias in biases.items()}
+        # Only attention that goes through transformers' shared functions is known to add its mask to the logits.
+        # Indexed attention also chooses its tokens by the mask.
+        shared = all(hasattr(getmodule(type(module)), "ALL_ATTENTION_FUNCTIONS") for module in by_module)
+        if not shared or "indexed_attention" in (vars(stack.config).get("layer_types") or ()):
+            raise SteeringError(f"the attention of a {stack.config.model_type} model takes no bias; use another method")
+        self._biases.append((columns, by_module))
 
     def keep(self, rows: Tensor) -> None:
         self._cache.reorder_cache(rows)
@@ -96,6 +112,8 @@ class TransformersStream(Stream):
         self._biases = [(columns[rows], biases) for columns, biases in self._biases]
 
     def feed(self, tokens: Tensor) -> Tensor:
+        if self._token_by_token and tokens.shape[1] > 1:
+            return torch.cat([self.feed(column) for column in tokens.split(1, 1)], 1)
         self._attention = torch.cat([self._attention, torch.ones_like(tokens)], 1)
         return self._forward(tokens, self._position + torch.arange(1, tokens.shape[1] + 1), logits=tokens.shape[1])
 
@@ -134,6 +152,20 @@ class TransformersStream(Stream):
                     hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             cache = {self._cache_name: self._cache}
             return self._model(**inputs, **cache, use_cache=True, logits_to_keep=logits).logits.float()
+
+
+def _applying(
+    model: Any, steering: HeadEdits | AddedVectors | FixedVectors, where: Any
+) -> AbstractContextManager[None]:
+    return highlighting(model, where, steering) if isinstance(steering, HeadEdits) else _adding(model, steering, where)
+
+
+def _whole_cache(model: Any) -> Any:
+    """It keeps every column, also in sliding-window layers, whose masks hide them."""
+    cache = transformers.DynamicCache(config=model.config)
+    sliding = transformers.cache_utils.DynamicSlidingWindowLayer
+    cache.layers = [transformers.DynamicLayer() if type(layer) is sliding else layer for layer in cache.layers]
+    return cache
 
 
 def _add_bias(bias: Tensor, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -14,6 +14,7 @@ from ..engines.encoding import Batch, Prompt
 from ..engines.transformers import TransformersStream
 from ..engines.values import AttentionBias
 from ..errors import SteeringError
+from ..models.sites import attention_layers
 from .method import Grid, Method, Options, Values
 
 Heads = dict[int, list[int]]
@@ -40,8 +41,11 @@ class Pasta(Method):
 
     @cached_property
     def _shape(self) -> tuple[int, int]:
-        config = self.config.get_text_config()
-        return config.num_hidden_layers, config.num_attention_heads
+        return self.shape.layers, self.config.get_text_config().num_attention_heads
+
+    @cached_property
+    def _layers(self) -> list[int]:
+        return list(attention_layers(self.context.cache.model))
 
     @cached_property
     def heads(self) -> Heads:
@@ -54,11 +58,11 @@ class Pasta(Method):
             each = [self._gains(doc) for doc in tqdm(docs, "choosing PASTA's heads", unit="prompt")]
             return {"gains": torch.stack(each).sum(0)}
 
-        gains = self.context.cache.learned(("pasta", docs), learn)["gains"]
+        gains = self.context.cache.learned(("pasta", docs), learn)["gains"][self._layers]
         count = max(1, round(self.settings.head_share * gains.numel()))
         heads: Heads = {}
         for place in sorted(gains.flatten().topk(count).indices.tolist()):
-            heads.setdefault(place // self._shape[1], []).append(place % self._shape[1])
+            heads.setdefault(self._layers[place // self._shape[1]], []).append(place % self._shape[1])
         return heads
 
     def _gains(self, doc: dict[str, Any]) -> Tensor:
@@ -73,7 +77,7 @@ class Pasta(Method):
             stream = TransformersStream(self.context.cache.model, Batch(*(part[:, :-1] for part in batch)))
         with torch.enable_grad():
             biases = torch.zeros(self._shape, requires_grad=True)
-            stream.add_bias(~batch.highlighted, dict(enumerate(biases)))
+            stream.add_bias(~batch.highlighted, {layer: biases[layer] for layer in self._layers})
             logits = stream.feed(torch.cat([batch.ids[:, -1:], target[:, :-1]], 1))
             return torch.autograd.grad(nn.functional.cross_entropy(logits[0].cpu(), target[0]), biases)[0]
 

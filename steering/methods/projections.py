@@ -18,7 +18,7 @@ from ..errors import SteeringError
 from ..models.contrasts import learn_contrasts
 from ..models.hooks import Edits, Strength, highlight_with, read_strength
 from ..models.layers import Layers, parse_layers
-from ..models.sites import configuration, geometry
+from ..models.sites import attention_layers, configuration, geometry
 from ..reference import Contrast, Profile
 from ..storage.artifact import Artifact, Doubt, warn
 from ..storage.provenance import Provenance
@@ -181,6 +181,11 @@ class ProjectionMethod(Method):
     fitted = ("gamma", "delta_min")
     inspector = "steering.artifacts.audit.projections:ProjectionFile"
 
+    @property
+    def attention_layers(self) -> tuple[int, ...]:
+        """The model layer of each row of the contrasts."""
+        return attention_layers(self.context.cache.model)
+
     def contrasts(self, profile: Profile = "released") -> list[Contrast]:
         """The sums for keys and for values, from which every Prism and SEKA follows without the model."""
         cache, pairs = self.context.cache, self.context.inputs.pairs
@@ -189,7 +194,7 @@ class ProjectionMethod(Method):
             both = learn_contrasts(cache.model, cache.tokenizer, pairs, profile)
             return {f"{at}.{name}": sums for at in (0, 1) for name, sums in vars(both[at]).items()}
 
-        stored = cache.learned(("contrasts", pairs, profile), learn)
+        stored = cache.learned(("contrasts", pairs, profile, self.attention_layers), learn)
         both = [{name[2:]: sums for name, sums in stored.items() if name[0] == at} for at in "01"]
         return [Contrast(int(sums.pop("rows")), **sums) for sums in both]
 

@@ -18,6 +18,7 @@ from ..models.contrasts import learn_contrasts
 from ..models.hooks import Strength
 from ..models.layers import Layers
 from ..models.pairs import Pairs, read_pairs
+from ..models.sites import attention_layers
 from ..reference import Contrast, decompose, seka_matrix, seka_projectors
 from ..storage.artifact import Doubt, warn
 from ..storage.format import Stored, write
@@ -108,20 +109,28 @@ def learn_seka(
     delta_min: float = DELTA_MIN,
     sharded: bool = False,
 ) -> Seka:
-    """Key projectors for every layer. `pairs` and `sharded` are as in `learn_prism`."""
+    """Key projectors for every attention layer. `pairs` and `sharded` are as in `learn_prism`."""
     Thresholds.parse({"gamma": gamma, "delta_min": delta_min})
     records = read_pairs(pairs)
     keys, _ = learn_contrasts(model, tokenizer, records, sharded=sharded)
-    seka = _fit(keys, gamma, delta_min, Provenance.of(model, (record.fields for record in records), keys.rows))
+    seka = _fit(
+        keys,
+        attention_layers(model),
+        gamma,
+        delta_min,
+        Provenance.of(model, (record.fields for record in records), keys.rows),
+    )
     warn(seka.doubts())
     return seka
 
 
-def _fit(keys: Contrast, gamma: float, delta_min: float, provenance: Provenance | None = None) -> Seka:
+def _fit(
+    keys: Contrast, layers: tuple[int, ...], gamma: float, delta_min: float, provenance: Provenance | None = None
+) -> Seka:
     positive, negative = seka_projectors(keys, gamma=gamma, delta_min=delta_min)
     basis, sigma = decompose(torch.stack([keys.omega_positive, keys.omega_negative]))
     return Seka(
-        layers=tuple(range(len(positive))),
+        layers=layers,
         positive=positive.float(),
         negative=negative.float(),
         discriminability=keys.discriminability("released"),
@@ -152,7 +161,9 @@ class SekaMethod(ProjectionMethod):
     def artifact(self) -> Seka:
         if self.given and self.refits:
             raise SteeringError("a SEKA artifact has its gamma and delta_min; leave them out, or give pairs")
-        return self.given or _fit(self.contrasts()[0], self.settings.gamma, self.settings.delta_min)
+        return self.given or _fit(
+            self.contrasts()[0], self.attention_layers, self.settings.gamma, self.settings.delta_min
+        )
 
     def steering(self) -> list[HeadEdits]:
         return [self.artifact.edits(self.config, **self.settings.model_dump(exclude=set(self.fitted)))]

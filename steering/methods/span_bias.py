@@ -4,7 +4,7 @@ import torch
 from pydantic import Field
 
 from ..engines.values import AttentionBias
-from ..models.sites import geometry
+from ..models.sites import attention_layers
 from .method import Grid, Method, Options
 
 
@@ -13,7 +13,7 @@ class SpanBias(Method):
         bias: float = Field(1.0, description="The number that is added to the span's attention logits.")
 
     def steering(self) -> list[AttentionBias]:
-        layers = range(geometry(self.config).layers)
+        layers = attention_layers(self.context.cache.model)
         return [AttentionBias(dict.fromkeys(layers, torch.tensor([self.settings.bias])))]
 
     def grid(self) -> Grid:

@@ -21,8 +21,9 @@ from .layers import Layers, parse_layers
 # A module's output to a writable `[B, T, H, d]` view of it.
 View = Callable[[Tensor], Tensor]
 
-# Their attention knows a token's place from `position_ids` and the mask alone. Other families take a slower way.
-_TAKE_OWN_MASK = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text", "olmo2", "phi3", "gpt2", "gpt_neox"}
+# Only attention mixes their tokens, and it knows their places from `position_ids` and the mask alone. That allows
+# some short cuts, which other families go without.
+PLAIN_FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text", "olmo2", "phi3", "gpt2", "gpt_neox"}
 
 
 class Geometry(NamedTuple):
@@ -70,6 +71,14 @@ class LayerSites:
     def value(self) -> Site:
         return self._site(1)
 
+    @property
+    def attention(self) -> nn.Module:
+        """The module that attends to those keys and values."""
+        self._site(0)
+        if self.layer not in self._found.attention:
+            raise SteeringError(f"the attention of layer {self.layer} writes to no cache, and so was not found")
+        return self._known.module(self._found.blocks[self.layer]).get_submodule(self._found.attention[self.layer])
+
     def _site(self, channel: int) -> Site:
         if self.layer not in self._found.places:
             layers = list(_attention_layers(self._stack, self._found))
@@ -87,6 +96,14 @@ def sites(model: Any) -> list[LayerSites]:
 def attention_layers(model: Any) -> tuple[int, ...]:
     """The layers whose keys and values can be steered. A model that has none is refused."""
     return _attention_layers(decoder(model), findings(model))
+
+
+def blocks_path(model: Any) -> str | None:
+    """Where the list of blocks is, from the base model. Adapters and compilation leave no mark on it."""
+    stack, plain = decoder(model), getattr(model, "get_base_model", lambda: model)()
+    way = next((path for path, module in plain.base_model.named_modules() if module is stack), None)
+    steps = [*(way or "").split("."), *findings(stack).blocks[0].split(".")[:-1]]
+    return None if way is None else ".".join(step for step in steps if step not in ("", "_orig_mod"))
 
 
 def _attention_layers(stack: Any, found: Findings) -> tuple[int, ...]:
@@ -154,7 +171,8 @@ class _Known(NamedTuple):
     def holds(self) -> bool:
         """Adding or merging an adapter puts other modules in the same places."""
         # `getattr` would take six times as long, in every `apply`. A parent comes before its children.
-        return all(parent()._modules.get(name, self) is child() for parent, name, child in self.links.values())
+        links: Any = self.links.values()
+        return all(parent()._modules.get(name, self) is child() for parent, name, child in links)
 
 
 _lock = threading.RLock()
@@ -230,14 +248,15 @@ def _stated(config: Any, *names: str) -> int | None:
 
 
 def cache_argument(model: Any) -> str:
-    """Its name differs between releases of transformers."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    """Its name differs between releases of transformers, and in state-space models."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
 
 
 def takes_own_mask(config: Any, tokens: int) -> bool:
     """A mask of our own needs an attention that takes one, and would override a sliding window."""
     window = _stated(config, "sliding_window") or tokens
-    return config.model_type in _TAKE_OWN_MASK and config._attn_implementation in ("sdpa", "eager") and tokens <= window
+    return config.model_type in PLAIN_FAMILIES and config._attn_implementation in ("sdpa", "eager") and tokens <= window
 
 
 def context_window(model: Any) -> int:

@@ -25,6 +25,16 @@ def declarations(port: str, source: object) -> dict[str, Any]:
             raise SteeringError(f"the port {port} declares the {what} {value!r}; use one of {', '.join(choices)}")
         return value
 
+    def family(name: Any) -> str:
+        if name in FAMILIES:
+            return name
+        from ..models.survey.miniatures import check_type  # It needs transformers, as whole-model checks do.
+
+        try:
+            return check_type(str(name))
+        except SteeringError as error:
+            raise SteeringError(f"the port {port} declares the family {name!r}, and {error}") from None
+
     def limit(name: str, value: Any) -> Collection[int]:
         """The sizes that the port takes."""
         sizes = _listed(value) if name == "head_size" else [value]
@@ -44,7 +54,7 @@ def declarations(port: str, source: object) -> dict[str, Any]:
         "profile": known("profile", getattr(source, "profile", "released"), PROFILES),
         "precision": known("precision", getattr(source, "precision", "float32"), EPSILON),
         "unsupported": frozenset(known("unsupported feature", each, FEATURES) for each in unsupported),
-        "families": tuple(dict.fromkeys(known("family", each, FAMILIES) for each in families)),
+        "families": tuple(dict.fromkeys(family(each) for each in families)),
         "limits": {known("limit", name, LIMITS): limit(name, value) for name, value in limits.items()},
     }
 

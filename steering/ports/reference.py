@@ -50,7 +50,10 @@ class ReferencePort(EnginePort):
 
     def prism_learn(self, model: str, pairs: list[dict[str, str]], *, gamma: float, delta_min: float) -> list[Any]:
         prism = learn_prism(*open_model(model), pairs, gamma=gamma, delta_min=delta_min, profile=self.profile)
-        return [part.numpy() for channel in prism.channels.values() for part in (channel.projector, channel.weight)]
+        assert prism.provenance
+        depth, rows = prism.provenance.geometry.layers, torch.tensor(prism.layers)
+        parts = [part for channel in prism.channels.values() for part in (channel.projector, channel.weight)]
+        return [part.new_zeros(depth, *part.shape[1:]).index_copy(0, rows, part).numpy() for part in parts]
 
     def ccs_learn(
         self, model: str, classes: list[list[str]], *, target: int, layer: int, k: int, r: float

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import asdict
 from pathlib import Path
 from types import UnionType
 from typing import Any, Self
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from ..errors import SteeringError
 from ..io.files import check_format, replacing
+from ..models.sites import Geometry
 from .provenance import Provenance
 
 FORMAT, VERSION = "steering-artifact", 1
@@ -25,7 +25,11 @@ _PROVENANCE = TypeAdapter(Provenance)
 
 
 def write(path: Path, provenance: Provenance | None, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    source = provenance and asdict(provenance) | {"geometry": provenance.geometry._asdict()}
+    source = provenance and {
+        name: value._asdict() if isinstance(value, Geometry) else value
+        for name, value in vars(provenance).items()
+        if value is not None or name not in ("blocks", "stated_geometry")
+    }
     document = {"format": FORMAT, "version": VERSION, **fields, "provenance": source}
     if sum(tensor.nbytes for tensor in tensors.values()) > MAX_BYTES:
         raise SteeringError(f"the artifact is larger than {MAX_BYTES >> 30} GiB; keep fewer layers or classes")
@@ -109,7 +113,10 @@ class Stored:
             place = ".".join(map(str, ["provenance", *error.errors()[0]["loc"]]))
             raise self.damaged(f"{place} is missing or of the wrong kind") from None
         shape = provenance.geometry
-        self._bind("provenance.geometry", shape[1:], "HdD")
+        if shape.heads or shape.head_size or "H" in self.sizes:
+            self._bind("provenance.geometry", shape[1:], "HdD")
+        else:  # A model without attention.
+            self._bind("provenance.geometry", shape[3:], "D")
         if not all(0 <= layer < shape.layers for layer in self.layers()):
             raise self.damaged("it lists a layer that its model lacks")
         return provenance

@@ -11,7 +11,7 @@ from typing import Any, Self
 from huggingface_hub import try_to_load_from_cache
 
 from ..errors import SteeringError
-from ..models.sites import Geometry, decoder, geometry
+from ..models.sites import Geometry, blocks_path, decoder, geometry
 from .artifact import Doubt
 
 
@@ -24,6 +24,8 @@ class Provenance:
     data_hash: str
     rows: int  # Answer tokens or texts that were learned from.
     architecture: str | None = None  # The `model_type` of transformers.
+    blocks: str | None = None  # The path of the list of blocks, from the base model.
+    stated_geometry: Geometry | None = None  # That of the configuration, where it is not the measured one.
 
     @classmethod
     def of(cls, model: Any, data: Iterable[object], rows: int) -> Self:
@@ -31,15 +33,14 @@ class Provenance:
         for item in data:
             digest.update(json.dumps(item, sort_keys=True).encode() + b"\n")
         dtype = str(decoder(model).dtype).removeprefix("torch.")
-        config = model.config
-        return cls(
-            config.name_or_path, revision(config), dtype, geometry(config), digest.hexdigest(), rows, config.model_type
-        )
+        config, shape = model.config, geometry(model)
+        source = config.name_or_path, revision(config), dtype, shape, digest.hexdigest(), rows, config.model_type
+        return cls(*source, blocks_path(model), None if geometry(config) == shape else geometry(config))
 
     def fit_doubts(self, config: Any) -> list[Doubt]:
-        if (shape := geometry(config)) != self.geometry:
+        if (shape := geometry(config)) != (learned := self.stated_geometry or self.geometry):
             raise SteeringError(
-                f"the artifact was learned on {self.model or 'a model'} with {_describe(self.geometry)}, "
+                f"the artifact was learned on {self.model or 'a model'} with {_describe(learned)}, "
                 f"and this model has {_describe(shape)}; learn one on this model"
             )
         # A folder may well be a copy of the same model, so only two Hub ids tell.

@@ -44,7 +44,7 @@ def test_arguments_keep_their_names_places_and_defaults(name):
         if each.kind is each.POSITIONAL_OR_KEYWORD:
             assert (list(now)[place], now[each.name].kind) == (each.name, each.kind)
     added = now.keys() - {each.name for each in released}
-    assert all(now[each].default is not inspect.Parameter.empty for each in added)
+    assert all(now[each].default is not now[each].empty or now[each].kind.name == "VAR_KEYWORD" for each in added)
 
 
 @pytest.mark.parametrize("words", NAMES["flags"])

@@ -15,6 +15,7 @@ from ...models.contrasts import learn_contrasts
 from ...models.hooks import Strength
 from ...models.layers import Layers
 from ...models.pairs import Pairs, read_pairs
+from ...models.sites import attention_layers
 from ...reference import Contrast, Profile, prism_projection, prism_spectrum
 from ...storage.artifact import Doubt, warn
 from ...storage.format import Stored, write
@@ -188,7 +189,7 @@ def learn_prism(
         Channel.fit(Spectrum.of(each), each.discriminability(profile), gamma, delta_min, profile) for each in contrasts
     )
     prism = Prism(
-        layers=tuple(range(len(key.weight))),
+        layers=attention_layers(model),
         key=key,
         value=value,
         profile=profile,

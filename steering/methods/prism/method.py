@@ -86,7 +86,7 @@ class PrismMethod(ProjectionMethod):
                 raise SteeringError(f"{ported.name} learns projectors of the wrong shape; run `steering verify`")
             key = replace(key, projector=theirs[0], weight=theirs[1])
             value = replace(value, projector=theirs[2], weight=theirs[3])
-        return Prism(layers=tuple(range(len(key.weight))), key=key, value=value, profile=profile, **thresholds)
+        return Prism(layers=self.attention_layers, key=key, value=value, profile=profile, **thresholds)
 
 
 class PrismVMethod(PrismMethod):

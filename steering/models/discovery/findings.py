@@ -26,6 +26,7 @@ class Findings:
     idle: set[int] = field(default_factory=set)  # Blocks that text does not pass through.
     width: int = 0
     places: dict[int, tuple[Place, Place]] = field(default_factory=dict)  # Keys and values, by layer.
+    attention: dict[int, str] = field(default_factory=dict)  # The path of the module that writes to the cache.
     heads: int = 0
     head_size: int = 0
     no_stream: str | None = None  # Why the blocks' outputs cannot be steered.
@@ -60,6 +61,8 @@ def discover(stack: Any, device: torch.device, stated_layers: int | None, hints:
         places = _trusted(probe, chosen, hints) if hints.views else _proved(stack, probe, plain, chosen, hints)
         found.heads, found.head_size = _one_shape(probe, plain, places)
         found.places = places
+        writes = {layer: plain[layer].writes for layer in places}
+        found.attention = {n: _path(probe.blocks[n], each[0].attention) for n, each in writes.items() if each}
     except Unproved as reason:
         found.no_sites = str(reason)
     return found
@@ -91,6 +94,10 @@ def _name(stack: Any) -> str:
     return f"this {stack.config.model_type} model"
 
 
+def _path(parent: nn.Module, module: nn.Module) -> str:
+    return next(path for path, each in parent.named_modules() if each is module)
+
+
 def _submodule(parent: nn.Module, path: str) -> nn.Module:
     try:
         return parent.get_submodule(path)
@@ -113,7 +120,7 @@ def _proved(
 
     def place(channel: str, layer: int) -> Place:
         site = sites[layer, channel]
-        return Place(next(p for p, each in probe.blocks[layer].named_modules() if each is site.module), site.layout)
+        return Place(_path(probe.blocks[layer], site.module), site.layout)
 
     return {layer: (place("keys", layer), place("values", layer)) for layer, _ in sites}
 

@@ -13,7 +13,7 @@ from ..discovery.findings import first_line
 
 MODEL_TYPES = tuple(sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
 
-_LAYERS, _WIDTH, _VOCABULARY = 4, 64, 448
+_LAYERS, _WIDTH, _VOCABULARY, _WINDOW = 4, 64, 448, 512
 _MAX_PARAMETERS = 30_000_000
 
 # Each size, and the names that configurations have for it.
@@ -21,7 +21,7 @@ _SIZES = {
     _LAYERS: "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers num_decoder_layers",
     _WIDTH: "hidden_size d_model n_embd emb_dim embedding_size word_embed_proj_dim embedding_dim lru_width",
     _VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
-    512: "max_position_embeddings n_positions max_seq_len max_target_positions",
+    _WINDOW: "max_position_embeddings n_positions max_seq_len max_target_positions",
     96: "intermediate_size ffn_dim ffn_hidden_size n_inner d_inner dff dim_ff decoder_ffn_dim encoder_ffn_dim "
     "intermediate_size_mlp dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
@@ -99,11 +99,11 @@ def check_type(model_type: str) -> str:
     return model_type
 
 
-def miniature(model_type: str, seed: int = 0, **settings: Any) -> Any:
+def miniature(model_type: str, seed: int = 0, *, window: int = _WINDOW, **settings: Any) -> Any:
     """A few layers in float32, sensitive to any misplaced edit. The global random state is left alone."""
     check_type(model_type)
     try:
-        config = CONFIG_MAPPING[model_type](**_shrunk(CONFIG_MAPPING[model_type]()) | settings)
+        config = CONFIG_MAPPING[model_type](**_shrunk(CONFIG_MAPPING[model_type](), window) | settings)
         with torch.device("meta"):
             parameters = AutoModelForCausalLM.from_config(config).num_parameters()
         if parameters > _MAX_PARAMETERS:
@@ -117,12 +117,12 @@ def miniature(model_type: str, seed: int = 0, **settings: Any) -> Any:
     return model.eval()
 
 
-def _shrunk(default: Any) -> dict[str, Any]:
+def _shrunk(default: Any, window: int) -> dict[str, Any]:
     """The arguments that make a configuration small. Those left out keep their defaults, or are derived anew."""
     stated = default.to_dict()
     accepted = inspect.signature(type(default)).parameters
     settings: dict[str, Any] = {
-        name: _SMALL[name]
+        name: window if _SMALL[name] == _WINDOW else _SMALL[name]
         for name in _SMALL.keys() & accepted.keys()
         if isinstance(stated.get(name), int) or (name in _REQUIRED and stated.get(name) is None)
     }
@@ -136,7 +136,7 @@ def _shrunk(default: Any) -> dict[str, Any]:
     layers = getattr(default, "num_hidden_layers", None)
     for name, value in stated.items():
         if name in default.sub_configs and value is not None:
-            settings[name] = {"model_type": value.get("model_type")} | _shrunk(getattr(default, name))
+            settings[name] = {"model_type": value.get("model_type")} | _shrunk(getattr(default, name), window)
         elif name in accepted and isinstance(value, list) and len(value) == layers:
             settings[name] = _each_kind(value) if name not in _SMALL else [_SMALL[name]] * _LAYERS
     return settings | _SETTINGS.get(default.model_type, {})
