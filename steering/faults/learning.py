@@ -106,6 +106,13 @@ class ValuesLearnedFromKeys(PrismLearning):
         return super().channels(model, ids)[[0, 0]]
 
 
+class EqualPairsDropped(PrismLearning):
+    """equal pairs counted once; each counts."""
+
+    def triplets(self, model: str, pairs: list[dict[str, str]]) -> Tensor:
+        return super().triplets(model, [pair for at, pair in enumerate(pairs) if pair not in pairs[:at]])
+
+
 class CcsLearning(Fault, PlainCcsLearning):
     spoils = ("ccs_learn",)
 
@@ -144,3 +151,10 @@ class LearnedAfterFinalNorm(CcsLearning):
 
     def block(self, model: Any, layer: int) -> torch.nn.Module:
         return decoder(model).norm if layer == len(sites(model)) - 1 else super().block(model, layer)
+
+
+class EqualTextsDropped(CcsLearning):
+    """equal texts counted once; each counts."""
+
+    def rows(self, tokenizer: Any, texts: list[str]) -> list[list[int]]:
+        return super().rows(tokenizer, list(dict.fromkeys(texts)))

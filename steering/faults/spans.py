@@ -98,3 +98,26 @@ class MaskPaddedOnTheRight(Spans):
 
     def pad_masks(self, masks: Sequence[list[bool]], side: str) -> np.ndarray:
         return self.pad(masks, "right")
+
+
+class OverlappingSpansCancel(Spans):
+    """spans that overlap or repeat switch each other off, as markers would; highlight their union."""
+
+    def locate(self, spans: list[Span], text: str, whole: str, frame: list[str]) -> list[Span]:
+        edges = sorted(edge for span in spans for edge in span)
+        return super().locate(list(zip(edges[::2], edges[1::2], strict=True)), text, whole, frame)
+
+
+class MessageFoundByText(Spans):
+    """the message looked for by its text, which the template may also contain; find its place with a placeholder."""
+
+    def locate(self, spans: list[Span], text: str, whole: str, frame: list[str]) -> list[Span]:
+        early = len(frame[0]) - whole.index(text.strip()) if text == text.strip() else 0
+        return [[edge - early for edge in span] for span in super().locate(spans, text, whole, frame)]
+
+
+class LostSpanIgnored(Spans):
+    """a span that the chat template trims away dropped in silence; refuse it."""
+
+    def lose_span(self) -> None:
+        pass

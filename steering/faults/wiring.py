@@ -302,6 +302,72 @@ class OtherModelsShapeAccepted(Wiring):
         return super().checked_matrix(model, matrix[: geometry(model.config).heads])
 
 
+class ContinuationPastWindowAccepted(Wiring):
+    """only the prompt held to the context window; count its continuation too."""
+
+    spoils = ("prism_logits",)
+
+    def prism_logits(self, model: str, input_ids: Any, *given: Any, **how: Any) -> Any:
+        self.width = input_ids.shape[1]
+        return super().prism_logits(model, input_ids, *given, **how)
+
+    def check_length(self, model: Any, tokens: int) -> None:
+        super().check_length(model, self.width)
+
+
+class LayerNamedTwiceEditedTwice(Wiring):
+    """a layer that is named twice, also as 3 and -1, edited twice; make the layers a set of numbers from zero."""
+
+    def matrices(self, *learned: np.ndarray, layers: list[int], **gains: Any) -> list[Matrices]:
+        named, one = [layer % len(learned[0]) for layer in layers], torch.eye(learned[0].shape[-1])
+        return [
+            {layer: (one + matrix).matrix_power(named.count(layer)) - one for layer, matrix in channel.items()}
+            for channel in super().matrices(*learned, layers=layers, **gains)
+        ]
+
+
+class KeyProjectorNotPermuted(Wiring):
+    """key channels reordered for an interleaved RoPE, as in GGUF, but not the projector; permute it the same way."""
+
+    def matrices(self, *learned: np.ndarray, **how: Any) -> list[Matrices]:
+        back = np.arange(learned[0].shape[-1]).reshape(2, -1).T.ravel().argsort()
+        return super().matrices(learned[0][..., back, :][..., back], *learned[1:], **how)
+
+
+class PaddingFoundById(Wiring):
+    """real tokens with the pad id taken for padding; only the attention mask says what is padding."""
+
+    spoils = ("prism_logits",)
+
+    def prism_logits(self, model: str, input_ids: Any, attention_mask: Any, *given: Any, **how: Any) -> Any:
+        present = input_ids != self.network(model).generation_config.pad_token_id
+        return super().prism_logits(model, input_ids, attention_mask * present, *given, **how)
+
+
+class ContinuedAfterRightPadding(Wiring):
+    """a continuation put after the right padding, which a sliding window counts; go on from the last real token."""
+
+    spoils = ("prism_logits",)
+
+    def padded_on_the_left(self, attention_mask: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+        return list(arrays)
+
+
+class PrefixCacheIgnoresSteering(Wiring):
+    """a prefix cache that serves one call's steering to the next; put the steering in its key."""
+
+    spoils = ("prism_logits",)
+    cached: Any = None
+
+    def prism_logits(self, model: str, input_ids: Any, attention_mask: Any, *steering: Any, **how: Any) -> Any:
+        key, settings = (model, input_ids.tolist()), {name: how.pop(name) for name in ("gain_k", "gain_v", "layers")}
+        if self.cached and self.cached[0] == key:
+            _, steering, settings = self.cached
+        logits = super().prism_logits(model, input_ids, attention_mask, *steering, **settings, **how)
+        self.cached = key, steering, settings
+        return logits
+
+
 class HooksOutliveException(Wiring):
     """hooks stay on after an exception, and steer the next call; remove them in a `finally`."""
 
@@ -310,7 +376,7 @@ class HooksOutliveException(Wiring):
 
     @contextmanager
     def highlighting(self, model: Any, mask: Tensor, keys: Matrices, values: Matrices) -> Iterator[None]:
-        # Put back for the next call, not left on the model, which the oracle shares.
+        # Put back for the next call, not left on the model, which the other faults share.
         stale, self.left_on = self.left_on, (mask, dict(list(keys.items())[:-1]), {})
         with ExitStack() as hooks:
             if stale:

@@ -26,7 +26,12 @@ def open_model(name: str) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-class Decoding(ABC):
+class Opening:
+    def opened(self, model: str) -> tuple[Any, Any]:
+        return open_model(model)
+
+
+class Decoding(Opening, ABC):
     @abstractmethod
     def highlighting(self, model: Any, mask: Tensor, keys: Matrices, values: Matrices) -> AbstractContextManager: ...
 
@@ -34,7 +39,7 @@ class Decoding(ABC):
     def adding(self, model: Any, vector: Tensor, layer: int, alpha: float) -> AbstractContextManager: ...
 
     def network(self, model: str) -> Any:
-        return open_model(model)[0]
+        return self.opened(model)[0]
 
     def matrices(self, *learned: np.ndarray, gain_k: float, gain_v: float, layers: list[int]) -> list[Matrices]:
         """`g·w·P` by layer, for keys and for values."""

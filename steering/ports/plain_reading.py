@@ -10,15 +10,15 @@ from torch import Tensor
 
 from .. import reference
 from ..models.sites import LayerSites, Site, sites
-from .decoding import open_model
+from .decoding import Opening
 from .plain_texts import PlainAnswers, PlainSpans
 
 
-class PlainMasks(PlainSpans):
+class PlainMasks(Opening, PlainSpans):
     def span_mask(
         self, model: str, texts: list[str], spans: list[Any], *, padding_side: str, chat: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        rows = [self.row(open_model(model)[1], *prompt, chat) for prompt in zip(texts, spans, strict=True)]
+        rows = [self.row(self.opened(model)[1], *prompt, chat) for prompt in zip(texts, spans, strict=True)]
         ids, masks = zip(*rows, strict=True)
         return self.pad(ids, padding_side), self.pad_masks(masks, padding_side)
 
@@ -38,17 +38,17 @@ def outputs(model: Any, ids: list[int], taps: Sequence[tuple[Any, Callable[[Tens
         for module, _ in taps:
             hooks.enter_context(module.register_forward_hook(keep))
         model(input_ids=torch.tensor([ids], device=model.device), use_cache=False, logits_to_keep=1)
-        return torch.stack([view(seen[module])[0].cpu() for module, view in taps])
+        return torch.stack([view(seen[module])[0].float().cpu() for module, view in taps])
 
 
-class PlainPrismLearning(PlainAnswers):
+class PlainPrismLearning(Opening, PlainAnswers):
     def prism_learn(self, model: str, pairs: list[dict[str, str]], *, gamma: float, delta_min: float) -> list[Any]:
         fits = reference.prism_fit(*self.triplets(model, pairs), gamma=gamma, delta_min=delta_min, profile=self.profile)
         return [part[channel].numpy() for channel in range(2) for part in fits]
 
     def triplets(self, model: str, pairs: list[dict[str, str]]) -> Tensor:
         """`H`, `H⁺` and `H⁻`, each `[channel, L, H, N, d]`."""
-        network, tokenizer = open_model(model)
+        network, tokenizer = self.opened(model)
         rows = [self.answer_rows(network, *reading) for reading in self.readings(tokenizer, pairs)]
         return torch.stack([torch.cat(rows[condition::3], -2) for condition in range(3)])
 
@@ -65,12 +65,12 @@ class PlainPrismLearning(PlainAnswers):
         return layer.key
 
 
-class PlainCcsLearning:
+class PlainCcsLearning(Opening):
     def ccs_learn(self, model: str, classes: list[list[str]], *, layer: int, **recipe: Any) -> list[np.ndarray]:
         return [part.numpy() for part in reference.ccs_fit(self.activations(model, classes, layer), **recipe)]
 
     def activations(self, model: str, classes: list[list[str]], layer: int) -> list[Tensor]:
-        network, tokenizer = open_model(model)
+        network, tokenizer = self.opened(model)
         taps = [(self.block(network, layer), lambda output: output)]
         rows = [self.rows(tokenizer, texts) for texts in classes]
         return [torch.stack([self.pool(outputs(network, ids, taps)[0]) for ids in each]) for each in rows]

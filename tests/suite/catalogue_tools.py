@@ -2,12 +2,14 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
 
 from steering.checks.check import Check
 from steering.checks.search.cases import Search
-from steering.checks.search.diagnosis import diagnose
+from steering.checks.search.diagnosis import diagnose, name_finding
+from steering.checks.search.investigation import Investigation, ModelSearch
 from steering.faults import as_port, catalogue
 from steering.plugin import SUITES
 
@@ -18,18 +20,29 @@ SUSPECTS_TRIALS = {}
 @cache
 def all_checks():
     packages = map(importlib.import_module, SUITES)
-    names = [
-        each.name for package in packages for each in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    found = [each for package in packages for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    modules = [
+        importlib.import_module(each.name) for each in found if ".test_" in each.name and "kernel" not in each.name
     ]
-    modules = [importlib.import_module(name) for name in names if ".test_" in name and "kernel" not in name]
-    return [test.check for module in modules for name, test in vars(module).items() if name.startswith("test_")]
+    checks = [test.check for module in modules for name, test in vars(module).items() if name.startswith("test_")]
+    return sorted(checks, key=lambda check: check.id.endswith("_sequence"))
 
 
-def first_failure(port, functions, examples=0):
-    """The first check that fails and its case. Without drawn examples, the answer holds for every seed."""
+def search(check, port, seed=0, examples=0, seconds=60):
+    if check.group != "model":
+        return Search(check, port, 0).run(seed, examples)
+    return ModelSearch(check, port, investigation=Investigation(port, seconds)).run(seed, examples)
+
+
+def first_failure(port, functions):
+    """The first check that fails on a pinned case, so whatever the seed, and that case."""
     for check in all_checks():
-        if check.function in functions and (first := Search(check, port, 0).run(examples=examples).first):
-            return check, first.case
+        if check.function in functions and not check.obstacle(port):
+            cases = [
+                each for case in check.pinned for each in (case.for_port(port) if check.group == "model" else [case])
+            ]
+            if failing := next(([case] for case in cases if check.attempt(port, case).failure), None):
+                return check, failing[0]
     return None, None
 
 
@@ -37,14 +50,19 @@ def names_given(port, check, case):
     attempt = Check.attempt
 
     def remembered(check, tried, case):
-        if tried is port:
+        if tried.reopen is port.reopen or getattr(case, "then", ()) or hasattr(case, "flaw"):
             return attempt(check, tried, case)
         key = check.id, case, tried.name, tried.profile, tried.precision, tried.unsupported
         if key not in SUSPECTS_TRIALS:
             SUSPECTS_TRIALS[key] = attempt(check, tried, case)
         return SUSPECTS_TRIALS[key]
 
+    if check.group == "model":
+        found = search(replace(check, pinned=[case]), port)
+        port = found.port
     with patch.object(Check, "attempt", remembered):
+        if check.group == "model":
+            return [fault.name for fault in name_finding(port, all_checks(), found.findings[0])]
         return [fault.name for fault in diagnose(port, all_checks(), check, case)]
 
 

@@ -38,7 +38,9 @@ def name_finding(port: Port, checks: Sequence[Check], finding: Finding) -> list[
     if finding.history:
         return []
     check = finding.check
-    neighbours = [each.neighbour for each in finding.conditions if each.neighbour.passed]
+    # A cache that goes stale is the same fault whatever the size of its blocks.
+    telling = [each for each in finding.conditions if each.name == "then"] or finding.conditions
+    neighbours = [each.neighbour for each in telling if each.neighbour.passed]
     fitting = _best(suspects(str(check.function), port), [(check, each) for each in (finding.smallest, *neighbours)], 1)
     if len(fitting) > 1:  # The first cases of each check tell most faults apart.
         related = [each for each in checks if each.function == check.function and not each.obstacle(port)]
