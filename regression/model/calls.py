@@ -72,7 +72,9 @@ def _may_refuse(case: Called, arguments: Arguments) -> str:
 def _require_known(port: Port, model: "Oracle", option: str) -> None:
     """Few checkpoints of a family have this option, so an engine that lacks it is not wrong about steering."""
     with suppress(PortRaised):
-        if (probe := unsteered_probe(port, model)) and probe.within_cap:
+        if (probe := unsteered_probe(port, model)) and (
+            probe.error <= probe.floor or probe.error <= probe.cap(probe.error)
+        ):
             return
     raise NotCovered(f"the port is not shown to run a model with {option}, even unsteered")
 

@@ -35,6 +35,9 @@ GENERATION_CONFIG = {
     "repetition_penalty": 1.6,
     "no_repeat_ngram_size": 2,
     "max_new_tokens": 3,
+    "forced_eos_token_id": 2,
+    "suppress_tokens": list(range(200, 260)),
+    "begin_suppress_tokens": list(range(260, 400)),
     "pad_token_id": 0,
     "eos_token_id": list(range(2, 200)),
 }
@@ -56,6 +59,9 @@ class OnModel(Scenario):
     sliding: int = dial(8, "a sliding window of {}")
     tied: bool = switch("tied embeddings", "the usual embeddings")
     biases: bool = switch("attention biases", "the family's usual biases")
+    # Phi-3 and GPT-NeoX may turn only some of a head's channels. The tiny GPT-NeoX usually turns half.
+    partial_rope: bool = switch("RoPE on three quarters of a head", "the family's usual RoPE")
+    soft_cap: bool = switch("a soft cap on the logits", "no soft cap")
     yarn: bool = switch("YaRN scaling", "plain RoPE")
     # As in trained models: the first token's state is this large, and keys, values and other states are large too.
     sink: int = dial(0, lambda size: f"activations up to {size}" if size else "small activations")
@@ -68,9 +74,7 @@ class OnModel(Scenario):
     def fitted(self, port: Port) -> Self:
         case, plain = super().fitted(port), OnModel()
         if port.model:
-            return replace(
-                case, **{each.name: getattr(plain, each.name) for each in fields(OnModel) if each.name != "seed"}
-            )
+            return replace(case, **{each.name: getattr(plain, each.name) for each in _DESIGN})
         if case.family not in FAMILIES:  # It comes in one shape.
             return replace(case, **{name: getattr(plain, name) for name in _SHAPE})
         family, size = case.family, case.head_size
@@ -83,16 +87,24 @@ class OnModel(Scenario):
             sliding=case.sliding if family in ("gemma3", "mistral") else plain.sliding,
             tied=case.tied and family != "gemma3" and not case.sink,
             biases=case.biases and family in ("llama", "qwen3", "gemma3", "olmo2"),
+            partial_rope=case.partial_rope and family in ("phi3", "gpt_neox"),
+            soft_cap=case.soft_cap and family == "gemma3",
             yarn=case.yarn and family in ("llama", "qwen2", "qwen3"),
             sink=min(case.sink, 20_000 if port.precision == "float16" else case.sink) * (family in _PRE_NORM),
         )
+
+    @property
+    def rare_option(self) -> str:
+        """One that few checkpoints of the family have, so that a right port need not know it."""
+        options = ("biases", "partial_rope", "soft_cap", "yarn")
+        return next((self.says(name, True) for name in options if getattr(self, name)), "")
 
     def model(self, port: Port) -> "Oracle":
         if port.model:
             return _real(port.model)
         if not supported_families(port):
             raise NotCovered("the port supports no family")
-        design = OnModel(**{each.name: getattr(self, each.name) for each in fields(OnModel) if each.name != "seed"})
+        design = OnModel(self.family, **{each.name: getattr(self, each.name) for each in _DESIGN})
         if self.family in FAMILIES:
             return _tiny(design)
         try:
@@ -124,18 +136,24 @@ class OnModel(Scenario):
             "factor": 4.0,
             "original_max_position_embeddings": self.window // 4,
         }
+        turned = 2 * max(self.head_size * (3 if self.partial_rope else 2) // 8, 1) / self.head_size + 1e-9
         by_family: dict[str, dict[str, Any]] = {
             "gemma3": {"sliding_window": self.sliding, "layer_types": kinds, "query_pre_attn_scalar": self.head_size},
             "mistral": {"sliding_window": self.sliding},
-            "phi3": {"original_max_position_embeddings": self.window},
-            "gpt_neox": {"rotary_pct": 2 * max(self.head_size // 4, 1) / self.head_size + 1e-9},
+            "phi3": {"original_max_position_embeddings": self.window}
+            | ({"partial_rotary_factor": turned} if self.partial_rope else {}),
+            "gpt_neox": {"rotary_pct": turned},
         }
         options = {
             "tie_word_embeddings": self.tied,
             "attention_bias": self.biases,
+            "final_logit_softcapping": 3.0 * self.soft_cap,
             "rope_parameters": self.yarn and yarn,
         }
         return settings | by_family.get(self.family, {}) | {name: value for name, value in options.items() if value}
+
+
+_DESIGN = fields(OnModel)[len(fields(Scenario)) :]
 
 
 def nearest(size: int, allowed: Collection[int] | None) -> int:

@@ -101,9 +101,12 @@ class Oracle:
             yield from (row[: len(ids)].double().cpu().numpy() for row, ids in zip(kept[0], batch, strict=True))
 
     @contextmanager
-    def rounding(self, seed: int, buffers: torch.dtype = torch.float32) -> Iterator[None]:
-        """Each module's output moves at random by as much as float16 would round it, without ever overflowing."""
-        random = torch.Generator().manual_seed(seed)
+    def rounding(self, buffers: str) -> Iterator[None]:
+        """Each module's output moves at random by as much as float16 would round it, without ever overflowing.
+
+        The model's buffers are rounded to the precision of that name.
+        """
+        random = torch.Generator().manual_seed(0)
 
         def shake(states: Tensor) -> Tensor:
             if not states.is_floating_point():
@@ -115,7 +118,7 @@ class Oracle:
                 hooks.enter_context(module.register_forward_hook(partial(_on_states, shake)))
             for buffer in filter(torch.is_floating_point, self.network.buffers()):
                 hooks.callback(buffer.copy_, buffer.clone())
-                buffer.copy_(buffer.to(buffers))
+                buffer.copy_(buffer.to(getattr(torch, buffers)))
             yield
 
     def _both(self, rows: Sequence[Row], steering: Steering) -> np.ndarray:

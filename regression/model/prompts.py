@@ -64,17 +64,11 @@ def block_number(block: str, depth: int) -> int:
     return {"middle": (depth - 1) // 2, "first": 0, "last": depth - 1, "negative": -min(depth, 2)}[block]
 
 
-def story_of(changes: tuple[str, ...]) -> str:
-    earlier = [change if change.startswith("a call") else f"the same prompt ran with {change}" for change in changes]
-    return f"only after {', and then '.join(earlier)}" if changes else "a single call"
-
-
 @dataclass(frozen=True, repr=False)
 class Called(OnModel):
     """A call to one port function, and the calls that follow it, each with one change."""
 
     function: ClassVar[str]
-    then: tuple[str, ...] = dial((), story_of)
 
     def random(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, *stream])
@@ -151,6 +145,7 @@ class Prompts(Called):
     def _drawn(self, model: "Oracle", stream: int, row: int, size: int) -> np.ndarray:
         """A shorter draw is the start of a longer one, so that shrinking a length changes nothing else."""
         tokens = model.ordinary[(self.random(stream, row).random(size) * len(model.ordinary)).astype(int)]
+        tokens[1:2] = model.ordinary[-1 - (self.seed + row) % 99]  # The highest ids overflow narrow integers.
         if self.tokens == "special":
             tokens[::2] = np.resize(np.roll(_special_ids(model), row + stream), len(tokens[::2]))
         return tokens

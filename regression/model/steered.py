@@ -81,6 +81,11 @@ class Answer:
         return close(what, self.actual, self._answered(self.exact[0]), tolerance)
 
     @property
+    def floor(self) -> float:
+        """A port that takes the softmax may round its float32 sum once for each token of the vocabulary."""
+        return FLOOR if self.tokens is None else max(FLOOR, self.model.vocabulary * EPS32 / 2)
+
+    @cached_property
     def error(self) -> float:
         return self.comparison("", 1).error
 
@@ -94,41 +99,38 @@ class Answer:
         return float(np.sqrt(np.mean(np.square(self.actual - self._answered(self.exact[0])))) / self.exact[0].std())
 
     @cached_property
-    def cap(self) -> float:
-        """The most noise that the port's precision explains, for an unsteered call.
+    def rounding(self) -> np.ndarray:
+        """How far float16's rounding moves the oracle's own answer: steered, then unsteered."""
+        return self._moved("float32")
+
+    def cap(self, noise: float) -> float:
+        """The most noise that the port's precision explains on this input.
 
         A float32 engine may keep parts in half precision, such as its cache or the running sum of its attention.
         """
-        import torch
-
         precision, tokens = self.port.precision, self.arguments["input_ids"].shape[1]
-        cap = CAP_FACTOR * self.rounding()[1] * max(EPSILON[precision] / EPSILON["float16"], 1)
+        cap = CAP_FACTOR * self.rounding[1] * max(EPSILON[precision] / EPSILON["float16"], 1)
         cap *= max(np.sqrt(tokens / 256), 1)
-        if self.error > cap and EPSILON[precision] > EPS32:  # Casting a whole model also rounds its RoPE frequencies.
-            cap = max(cap, NOISE_FACTOR * self.rounding(buffers=getattr(torch, precision))[1])
-        return cap
+        if noise > cap and EPSILON[precision] > EPS32:  # Casting a whole model also rounds its RoPE frequencies.
+            cap = max(cap, NOISE_FACTOR * self._moved(precision)[1])
+        return max(cap, FLOOR)
 
-    @property
-    def within_cap(self) -> bool:
-        return self.error <= FLOOR or self.error <= self.cap
-
-    def rounding(self, **how: object) -> np.ndarray:
-        """How far float16's rounding moves the oracle's own answer: steered, then unsteered."""
-        moves = []
-        for seed in range(2):
-            with self.model.rounding(seed, **how):  # type: ignore[arg-type]
-                moves.append(np.abs(self.model.log_probabilities(*self.question) - self.exact).max((1, 2, 3)))
-        return np.mean(moves, 0)
-
-    def unsteered(self, shift: int) -> "Answer":
-        """The same call with the steering at zero, and with each ordinary token `shift` ids further on."""
-        changes: Arguments = {name: 0.0 for name in STRENGTHS if name in self.arguments}
+    def again(self, shift: int, *, steered: bool) -> "Answer":
+        """The same call, with each ordinary token `shift` ids further on."""
+        changes: Arguments = {name: 0.0 for name in STRENGTHS if name in self.arguments and not steered}
         ids, special = self.arguments["input_ids"], self.model.tokenizer.all_special_ids
         changes["input_ids"] = np.where(np.isin(ids, special), ids, (ids + shift) % self.model.vocabulary)
-        if self.tokens is not None:  # Generation gives one number a step, too few to know the noise by.
+        if self.tokens is not None and not steered:  # One number a step is too little to know the noise by.
             room = min(self.model.window, max(self.port.limits.get("length", [self.model.window]))) - ids.shape[1]
-            changes["new_tokens"] = max(self.arguments["new_tokens"], min(room, 16))
-        return Answer(replace(self.port, calls=None), self.function, self.model, self.arguments | changes)
+            changes["new_tokens"] = max(self.arguments["new_tokens"], min(room, 12))
+        other = Answer(replace(self.port, calls=None), self.function, self.model, self.arguments | changes)
+        if not (shift or steered) and self.tokens is None:
+            other.exact = self.exact[[1, 1]]
+        return other
+
+    def _moved(self, buffers: str) -> np.ndarray:
+        with self.model.rounding(buffers):
+            return np.abs(self.model.log_probabilities(*self.question) - self.exact).max((1, 2, 3))
 
     def _answered(self, whole: np.ndarray) -> np.ndarray:
         return whole if self.tokens is None else np.take_along_axis(whole, self.tokens[..., None], -1)[..., 0]
@@ -136,13 +138,14 @@ class Answer:
 
 def judge_steered(port: Port, function: str, model: "Oracle", arguments: Arguments) -> Iterator[Comparison]:
     answer = Answer(port, function, model, arguments)
-    # A port that takes the softmax may round its float32 sum once for each token of the vocabulary.
-    tolerance = floor = FLOOR if answer.tokens is None else max(FLOOR, model.vocabulary * EPS32 / 2)
-    if answer.error > floor:
-        tolerance, broken = _measured_tolerance(answer)
-        if broken:
-            yield broken
-    tolerance = max(tolerance, floor)
+    tolerance, noise = _tolerance(answer)
+    if noise:
+        yield noise
+    if tolerance > answer.floor and 1 < answer.error / tolerance <= NOISE_FACTOR:
+        # One sharp softmax can spoil a noisy answer by chance. A fault shows on other tokens too.
+        other = answer.again(2, steered=True)
+        if other.error <= _tolerance(other)[0]:
+            return
     comparisons = [answer.comparison("a log-probability", tolerance)]
     if answer.tokens is not None and arguments["num_return_sequences"] <= (beams := arguments["num_beams"]):
         # Beam search weighs up to twice as many tokens as it has beams, in case some of them end the text.
@@ -153,26 +156,28 @@ def judge_steered(port: Port, function: str, model: "Oracle", arguments: Argumen
         )
         comparisons.append(close(what, chosen, np.maximum(chosen, least), 2 * tolerance))
     # Where the floor spared us measuring the noise, the port's error stands for it.
-    resolution = max(tolerance, NOISE_FACTOR * answer.error * (tolerance == floor)) / max(answer.effect, 1e-30)
+    resolution = max(tolerance, NOISE_FACTOR * answer.error * (tolerance == answer.floor)) / max(answer.effect, 1e-30)
     for comparison in comparisons:
         if resolution <= 1 / CLEAR_EFFECT or not comparison.holds:
             yield replace(comparison, resolution=resolution)
 
 
-def _measured_tolerance(answer: Answer) -> tuple[float, Comparison | None]:
-    """The tolerance, and a failed comparison if the port's noise is more than its precision explains."""
-    same, other = answer.unsteered(0), answer.unsteered(1)
-    if not same.within_cap and other.within_cap and answer.error > same.cap:
-        same = other  # Only this prompt is spoilt, so a steered call left something behind. Its own error tells more.
-    for each in (same, other):
-        if not each.within_cap:
-            return each.cap, each.comparison(
-                "the unsteered model differs: at zero strength, a log-probability", each.cap
-            )
+def _tolerance(answer: Answer) -> tuple[float, Comparison | None]:
+    """With a failed comparison, if the port's noise is more than its precision explains."""
+    if answer.error <= answer.floor:
+        return answer.floor, None
+    noisy = same = answer.again(0, steered=False)
+    if same.error > answer.floor / NOISE_FACTOR:
+        other = answer.again(1, steered=False)
+        # If this prompt alone is spoilt, a steered call left something behind, and its own error tells more.
+        left_behind = min(answer.error, same.error) > answer.cap(same.error) >= other.error
+        noisy = other if left_behind or other.error > same.error else same
+    if noisy.error > (cap := max(answer.cap(noisy.error), answer.floor)):
+        return cap, noisy.comparison("the unsteered model differs: at zero strength, a log-probability", cap)
     # Steering sharpens attention, which passes more of the noise on. The oracle's float32 sums are noise too.
-    steered, plain = answer.rounding()
+    steered, plain = answer.rounding
     own = np.sqrt(answer.model.width) * steered * EPS32 / EPSILON["float16"]
-    return NOISE_FACTOR * max(max(same.error, other.error) * max(steered / plain, 1), own), None
+    return max(NOISE_FACTOR * max(noisy.error * max(steered / plain, 1), own), answer.floor), None
 
 
 def unsteered_probe(port: Port, model: "Oracle") -> Answer | None:

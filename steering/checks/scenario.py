@@ -19,10 +19,17 @@ def switch(on: str, off: str, default: bool = False) -> Any:
     return dial(default, lambda value: on if value else off)
 
 
+def _story(changes: tuple[str, ...]) -> str:
+    earlier = [change if change.startswith("a call") else f"the same prompt ran with {change}" for change in changes]
+    return f"only after {', and then '.join(earlier)}" if changes else "a single call"
+
+
 @dataclass(frozen=True, repr=False)
 class Scenario:
     family: str = dial(FAMILIES[0], "{}")
     seed: int = dial(0, "the inputs of seed {}")
+    # The calls that follow the first. Each repeats the one before with the change that it names.
+    then: tuple[str, ...] = dial((), _story)
 
     def __repr__(self) -> str:
         turned = [each.name for each in fields(self) if getattr(self, each.name) != each.default]

@@ -156,7 +156,10 @@ class Port:
 def _kind_of(error: BaseException) -> type[PortError]:
     if is_starved(error):
         return PortStarved
-    return PortDeclined if isinstance(error, NotImplementedError) else PortRaised
+    # PyTorch's compiled code raises it too, as for a tensor on the wrong device. That declines nothing.
+    line = traceback.extract_tb(error.__traceback__)[-1].line
+    declined = isinstance(error, NotImplementedError) and (not line or "raise" in line)
+    return PortDeclined if declined else PortRaised
 
 
 def is_starved(error: BaseException) -> bool:

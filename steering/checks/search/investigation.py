@@ -89,7 +89,7 @@ class Investigation:
         history = self.history[:-1]
         live = narrowed(trial, partial(self.attempt, check))
         if not live.finished or not self.original.reopen or recurs([], live.case):
-            if live.case.then:  # type: ignore[attr-defined]
+            if live.case.then:
                 self._start_afresh()
             return finding(live)
         # What earlier calls left behind made the smallest case fail, so each attempt now needs a port of its own.

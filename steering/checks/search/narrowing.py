@@ -11,7 +11,7 @@ from ..check import Trial
 from ..scenario import Scenario, supported_families
 
 # Their numbers are names, so there is nothing between two of them.
-_UNORDERED = ("seed", "weights", "filler")
+_UNORDERED = ("seed", "weights", "filler", "sink")
 
 
 class _OutOfTime(Exception):
@@ -45,6 +45,7 @@ class Narrowing:
             before = None
             while before != self.case:
                 before = self.case
+                self._shrink("then")
                 for name in self.turned:
                     self._adopt(name, getattr(self.simplest, name))
                 for name in self.turned:
@@ -58,10 +59,10 @@ class Narrowing:
 
     @property
     def turned(self) -> list[str]:
-        """Large sizes first, which makes the other attempts quick."""
+        """Sequences of calls first, then large sizes, which makes the other attempts quick."""
         values = {each.name: getattr(self.case, each.name) for each in fields(self.case)}
         names = [name for name, value in values.items() if value != getattr(self.simplest, name)]
-        return sorted(names, key=lambda name: -values[name] if _is_size(name, values[name]) else 0)
+        return sorted(names, key=lambda name: (name != "then", -values[name] if _is_size(name, values[name]) else 0))
 
     @property
     def sentences(self) -> list[str]:
@@ -90,7 +91,7 @@ class Narrowing:
 
     def _shrink(self, name: str) -> None:
         failing, passing = getattr(self.case, name), getattr(self.simplest, name)
-        if isinstance(failing, tuple) and not any(self._adopt(name, (item,)) for item in failing):
+        if isinstance(failing, tuple) and len(failing) > 1 and not any(self._adopt(name, (item,)) for item in failing):
             for item in reversed(failing):
                 if rest := tuple(each for each in getattr(self.case, name) if each != item):
                     self._adopt(name, rest)
@@ -116,7 +117,9 @@ class Narrowing:
         other = getattr(neighbour.case, name)
         outcome = "passes" if neighbour.passed else "is not covered" if neighbour.skipped else "fails in another way"
         if not _is_size(name, value):
-            sentence = f"fails {'' if name == 'then' else 'with '}{said}; {self.case.says(name, other)} {outcome}"
+            sentence = (
+                f"fails {'' if name == 'then' else 'with '}{said}; with {self.case.says(name, other)}, it {outcome}"
+            )
             holds = set(value).issubset if isinstance(value, tuple) else lambda each: each == value
             return Condition(name, sentence, holds, neighbour)
         onward = "at" if value + step < 1 or not self._fails(name, value + step) else "from" if step > 0 else "up to"
