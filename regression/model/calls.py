@@ -30,7 +30,7 @@ JUDGES: dict[type[Called], Callable[[Port, str, "Oracle", Arguments], Iterator[C
     Learned: judge_prism_learning,
     Pooled: judge_ccs_learning,
 }
-ANOTHER_MODEL = "another model"
+ANOTHER_MODEL, FIRST_AGAIN = "another model", "these arguments, and then with others"
 # Calls whose results are not judged here. They must leave nothing behind.
 OTHER_CALLS = {f"a call to {kind.function}": (kind, "") for kind in JUDGES}
 REFUSED_CALLS = {
@@ -40,16 +40,19 @@ REFUSED_CALLS = {
 
 def judge(port: Port, case: Called) -> Iterator[Comparison]:
     model, judge_call = case.model(port), next(JUDGES[kind] for kind in type(case).__mro__ if kind in JUDGES)
-    if case.biases or case.yarn:
-        _require_known(port, model, case.says("biases", True) if case.biases else case.says("yarn", True))
+    if case.rare_option:
+        _require_known(port, model, case.rare_option)
     arguments = case.arguments(model)
     if isinstance(case, Learned) and case.gated:
         arguments["delta_min"] = middle_discriminability(model, port.profile, arguments["pairs"])
+    first = arguments
     for change in ("", *case.then):
         if other := (OTHER_CALLS | REFUSED_CALLS).get(change):
             _call_aside(port, model, case, *other)
         elif change == ANOTHER_MODEL:
             model = replace(case, weights=case.weights + 1, template=list(TEMPLATES)[2]).model(port)
+        elif change == FIRST_AGAIN:
+            model, arguments = case.model(port), first
         elif change and UNSUPPORTED.get(change) not in port.unsupported:
             arguments = arguments | CHANGES[case.function][change](arguments)
         try:
@@ -87,6 +90,8 @@ def _call_aside(port: Port, model: "Oracle", case: Called, kind: type[Called], f
     values: dict[str, Any] = {each.name: getattr(case, each.name) for each in fields(shared)}
     arguments = kind(**values).fitted(port).arguments(model)
     arguments |= {name: 3.0 for name in ("gain_k", "alpha") if name in arguments}
+    if "mask" in arguments:
+        arguments["mask"] = np.roll(arguments["mask"], 1, 1) & (arguments["attention_mask"] > 0)
     try:
         spoilt = FLAWS[kind.function][flaw](arguments, model) if flaw else {}
         port.call(kind.function, model.path, **arguments | spoilt)

@@ -39,6 +39,13 @@ def _middle(array: np.ndarray) -> Any:
     return np.s_[-1, array.shape[1] // 2 : array.shape[1] // 2 + max(array.shape[1] // 16, 1)]
 
 
+def _swap_middle(array: np.ndarray) -> np.ndarray:
+    """Along each axis. Its sum, its norm and its printed form stay the same."""
+    order, middle = np.arange(len(array)), np.s_[len(array) // 2 - 1 : len(array) // 2 + 1]
+    order[middle] = order[middle][::-1]
+    return array[np.ix_(*[order] * array.ndim)]
+
+
 def _other_ids(ids: np.ndarray) -> np.ndarray:
     return ids % 200 + 17
 
@@ -54,13 +61,14 @@ _STEERED: dict[str, Change] = {
     "the opposite gain": _each(lambda gain: -gain, "gain_k", "alpha"),
     "another last token": _at(np.s_[:, -1], _other_ids, "input_ids"),
     "other tokens in the middle": _at(_middle, _other_ids, "input_ids"),
+    "two tokens in another order": _at(-1, _swap_middle, "input_ids"),
     "fewer tokens": _each(lambda rows: np.c_[rows, rows[:, -1:], rows[:, -1:]], *_BY_COLUMN),
     "more tokens": _each(lambda rows: rows[:, : max(rows.shape[1] - 2, 1)], *_BY_COLUMN),
     "another continuation": lambda given: (
         _each(_other_ids, "continuation")(given) | _each(lambda count: max(count - 1, 1), "new_tokens")(given)
     ),
     "its rows in another order": _each(lambda rows: rows[::-1].copy(), *_BY_ROW),
-    "less padding": _at(np.s_[-1, :2], np.zeros_like, "attention_mask", "mask"),
+    "less padding": _at(lambda rows: np.s_[-1, : 2 * (rows.shape[1] > 8)], np.zeros_like, "attention_mask", "mask"),
     "more rows": _each(lambda rows: rows[: max(len(rows) - 1, 1)], *_BY_ROW),
     "a gain that was not zero": _each(lambda _: 0.0, "gain_k", "gain_v", "alpha"),
 }
@@ -68,8 +76,9 @@ _HIGHLIGHTED = _STEERED | {
     "another gain_v": _each(lambda gain: gain + 0.7, "gain_v"),
     "its highlights in another order": _at(lambda mask: np.s_[:, 3:-3], lambda inner: inner[:, ::-1], "mask"),
     "another mask in the middle": _at(_middle, np.logical_not, "mask"),
-    "another key projector in one head": _at(np.s_[-1, -1], lambda each: each[::-1, ::-1], "key_projector"),
-    "another value projector in one head": _at(np.s_[-1, -1], lambda each: each[::-1, ::-1], "value_projector"),
+    "another mask at the start": _at(np.s_[:, :4], np.logical_not, "mask"),
+    "another key projector in one head": _at(np.s_[-1, -1], _swap_middle, "key_projector"),
+    "another value projector in one head": _at(np.s_[-1, -1], _swap_middle, "value_projector"),
     "another key weight in one head": _at(np.s_[-1, -1], lambda each: each + 0.5, "key_weight"),
     "another value weight in one head": _at(np.s_[-1, -1], lambda each: each + 0.5, "value_weight"),
     "more layers": _each(lambda layers: layers[-1:], "layers"),
@@ -81,6 +90,7 @@ CHANGES: dict[str, dict[str, Change]] = {
     "ccs_logits": _STEERED
     | {
         "another vector": _at(np.s_[-8:], np.negative, "vector"),
+        "two entries of the vector in another order": _each(_swap_middle, "vector"),
         "another layer": _each(lambda layer: 0 if layer else -1, "layer"),
     },
     "vector_logits": _STEERED
@@ -134,7 +144,10 @@ def _past_the_window(steps: int) -> Flaw:
             raise NotCovered("a prompt past the window is too slow on a real model")
         rows, length = len(given["input_ids"]), model.window + 1 - steps
         more = _each(lambda _: np.full((rows, steps), 9), "continuation")(given)
-        return more | _each(lambda each: np.resize(each[0, -1], (rows, length)), *_BY_COLUMN)(given)
+        # The last row alone is too long, so that a port may have taken the others in.
+        longer = _each(lambda each: np.pad(each, ((0, 0), (length, 0)))[:, -length:], *_BY_COLUMN)(given)
+        longer["input_ids"][-1], longer["attention_mask"][-1] = 9, 1
+        return more | longer
 
     return flaw
 

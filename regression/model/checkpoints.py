@@ -44,7 +44,21 @@ GENERATION_CONFIG = {
 # In the other families the heads share out the hidden size, and ports rightly count on it.
 _OWN_HEAD_SIZE = ("llama", "mistral", "qwen3", "gemma3")
 _UNGROUPED, _PRE_NORM = ("gpt2", "gpt_neox"), ("llama", "mistral", "qwen2", "qwen3")
-_SHAPE = ("depth", "head_size", "kv_heads", "group", "width", "vocabulary", "sliding", "tied", "biases", "yarn", "sink")
+_SHAPE = (
+    "depth",
+    "head_size",
+    "kv_heads",
+    "group",
+    "width",
+    "vocabulary",
+    "sliding",
+    "tied",
+    "biases",
+    "yarn",
+    "sink",
+    "partial_rope",
+    "soft_cap",
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,7 +88,7 @@ class OnModel(Scenario):
     def fitted(self, port: Port) -> Self:
         case, plain = super().fitted(port), OnModel()
         if port.model:
-            return replace(case, **{each.name: getattr(plain, each.name) for each in _DESIGN})
+            return replace(case, family=plain.family, **{each.name: getattr(plain, each.name) for each in _DESIGN})
         if case.family not in FAMILIES:  # It comes in one shape.
             return replace(case, **{name: getattr(plain, name) for name in _SHAPE})
         family, size = case.family, case.head_size

@@ -103,7 +103,7 @@ class Prompts(Called):
             case = replace(case, length=min(case.length, longest), steps=min(case.steps, 6), rows=min(case.rows, 3))
         if "batches" in port.unsupported:
             case = replace(case, rows=1, spare=0)
-        room = nearest(case.window, port.limits.get("length")) - 2 * bool(case.then)
+        room = nearest(case.window, port.limits.get("length")) - 2 * case.then.count("fewer tokens")
         steps, rows = min(case.steps, room // 2), nearest(case.rows, port.limits.get("rows"))
         length = max(min(case.length, room - steps), 1)
         case = replace(case, length=length, steps=steps, rows=rows, spare=min(case.spare, room - length - steps))

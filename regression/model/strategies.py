@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from steering.ports.declarations import FAMILIES
 
-from .calls import ANOTHER_MODEL, OTHER_CALLS, REFUSED_CALLS
+from .calls import ANOTHER_MODEL, FIRST_AGAIN, OTHER_CALLS, REFUSED_CALLS
 from .changes import CHANGES
 from .checkpoints import TEMPLATES
 from .prompts import BLOCKS, LAYERS, MARKS, PROJECTORS, TOKENS, Added, Called, Fixed, Highlighted
@@ -136,5 +136,5 @@ def cases(kind: type[Called], *more: Dials, **dials: st.SearchStrategy[Any]) -> 
 
 def sequences(kind: type[Called]) -> Dials:
     quick = (call for call in REFUSED_CALLS if "long prompt" not in call and "window" not in call)
-    changes = one_of([*CHANGES[kind.function], ANOTHER_MODEL]) | one_of([*OTHER_CALLS, *quick])
+    changes = one_of([*CHANGES[kind.function], ANOTHER_MODEL, FIRST_AGAIN]) | one_of([*OTHER_CALLS, *quick])
     return {"then": st.lists(changes, min_size=1, max_size=3).map(tuple)}

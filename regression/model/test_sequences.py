@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from .calls import ANOTHER_MODEL, OTHER_CALLS, REFUSED_CALLS
+from .calls import ANOTHER_MODEL, FIRST_AGAIN, OTHER_CALLS, REFUSED_CALLS
 from .changes import CHANGES
 from .checks import searched
 from .prompts import Added, Called, Fixed, Generated, Highlighted, Prompts
@@ -12,26 +12,24 @@ from .texts import PROMPTS, Learned, Pooled, Spans
 
 
 def in_sequence(id: str, subject: str, case: Called) -> Any:
-    kind, changes = type(case), (ANOTHER_MODEL, *CHANGES[case.function])
-    refused = tuple(call for call in REFUSED_CALLS if case.function in call or "logits with a token" in call)
-    pinned = [
-        replace(case, then=changes),
-        kind(seed=1, then=tuple(OTHER_CALLS)),
-        kind(seed=2, window=128, then=refused),
-    ]
+    kind, changes = type(case), (ANOTHER_MODEL, *CHANGES[case.function], FIRST_AGAIN)
+    refused = tuple(call for call in REFUSED_CALLS if case.function in call or "prism_logits with a token" in call)
+    pinned = [replace(case, then=changes), replace(case, seed=1, then=tuple(OTHER_CALLS))]
+    pinned.append(replace(case, seed=2, window=128, then=refused))
     if isinstance(case, Prompts):
         # Prefix caches keep whole blocks only, of up to 256 tokens. Some keep only what was not steered.
-        caches = (*changes[1:3], *(each for each in changes if "mask" in each or "layer" in each or "vector" in each))
+        by_row = [each for each in changes if "row" in each or "padding" in each]
         off: dict[str, Any] = {"alpha": 0.0} if kind in (Added, Fixed) else {"gain_k": 0.0}
-        pinned += [
-            replace(case, seed=3, rows=1, length=270, then=(*caches, "fewer tokens", "a gain that was not zero")),
+        pinned[:1] = [
+            replace(case, rows=1, length=270, then=tuple(each for each in changes if each not in by_row)),
+            replace(case, seed=3, then=("another gain", "other tokens in the middle", *by_row)),
             kind(seed=4, length=270, then=("another gain",), **off),  # type: ignore[call-arg]
         ]
     statement = f"{subject} not depend on earlier calls, even those that raised."
     return searched(id, statement, pinned, cases(kind, sequences(kind)), draws=2)
 
 
-_BATCH: dict[str, Any] = {"rows": 2, "length": 40, "steps": 1, "marked": "scattered"}
+_BATCH: dict[str, Any] = {"rows": 2, "length": 20, "steps": 1, "marked": "scattered"}
 
 test_logits_sequence = in_sequence("model.logits_sequence", "Steered logits do", Highlighted(gain_v=1.0, **_BATCH))
 test_generation_sequence = in_sequence("model.generation_sequence", "Generation does", Generated(gain_v=1.0, **_BATCH))

@@ -32,6 +32,9 @@ SHAPES: list[dict[str, Any]] = [
     {"family": "gpt2", "head_size": 13, "kv_heads": 3},
     {"family": "gpt_neox", "head_size": 67, "kv_heads": 2},
     {"family": "phi3", "head_size": 96, "kv_heads": 1, "group": 2},
+    {"family": "mistral", "head_size": 8, "group": 16, "sliding": 5},
+    {"family": "phi3", "partial_rope": True},
+    {"family": "gemma3", "soft_cap": True},
     {"biases": True},
     {"family": "qwen3", "yarn": True},
     {"sink": 300_000},
@@ -87,7 +90,16 @@ test_values = searched(
         Highlighted(EACH, gain_v=1.0, steps=1, marked="inside"),
         *(
             Highlighted(gain_k=k, gain_v=v, seed=1)
-            for k, v in ((0.0, -0.4), (0.0, 3.0), (1.0, -1.0), (-0.5, 0.5), (2.0, 2.0), (2.0, 0.01), (0.5, 6.0))
+            for k, v in (
+                (0.0, -0.4),
+                (0.0, 3.0),
+                (1.0, -1.0),
+                (-0.5, 0.5),
+                (2.0, 2.0),
+                (-0.7, -1.5),
+                (2.0, 0.01),
+                (0.5, 6.0),
+            )
         ),
         *(Highlighted(projectors=kind, seed=2, **DEEPER | BOTH) for kind in PROJECTORS),
     ],
@@ -120,6 +132,8 @@ test_batches = searched(
         Highlighted(bare_rows=True, filler=2, spare=3, steps=1, **RAGGED),
         Highlighted(spare=5, filler=77, steps=1, marked="inside"),
         Highlighted(rows=130, ragged=True, steps=1, **BOTH),
+        Highlighted(rows=17, length=250, **BOTH),
+        Highlighted(rows=3, ragged=True, steps=20, **BOTH),
         Highlighted(rows=3, ragged=True, length=700, steps=1, **BOTH),
     ],
     cases(Highlighted, BATCH),
@@ -191,7 +205,10 @@ test_long_prompts = searched(
 test_shapes = searched(
     "model.shapes",
     "Models of any depth, head size, head grouping and options are steered alike.",
-    [*(Highlighted(**shape | BOTH, steps=1) for shape in (*SHAPES, LARGE_VOCABULARY))],
+    [
+        *(Highlighted(**shape | BOTH, steps=2) for shape in (*SHAPES, LARGE_VOCABULARY)),
+        Highlighted(sink=20_000, tokens="special", steps=2, **BOTH),
+    ],
     cases(
         Highlighted,
         SHAPE,
@@ -243,6 +260,7 @@ test_greedy = searched(
             Generated(steps=2, tokens=kind, bare_rows=kind == "random", **RAGGED | BOTH)
             for kind in ("random", "equal rows")
         ),
+        *(Generated(projectors=kind, marked="first", spare=2, filler=2, gain_v=1.0) for kind in ("mixed", "gated")),
         Generated(rows=34, tokens="equal rows", steps=2, **BOTH),
         Generated(length=20, steps=135, **BOTH),
         Generated("gemma3", length=5, steps=20, **BOTH),
@@ -263,7 +281,9 @@ test_beam_search = searched(
         ),
         Generated(beams=2, rows=2, steps=8, generation_config=True, **BOTH),
         Generated(beams=3, returned=3, steps=8, ends_often=True),
-        Generated(beams=2, length=270, steps=18, **BOTH),
+        Generated(beams=2, length=270, **BOTH),
+        Generated(beams=4, returned=4, steps=70, length=1, gain_v=1.0),
+        Generated(beams=2, rows=3, tokens="equal rows", layers="apart", **DEEPER | BOTH),
     ],
     cases(Generated, BATCH, rows=sizes(1, 3), beams=st.integers(2, 5), returned=st.integers(1, 5), steps=sizes(1, 6)),
     "beam_search",
@@ -279,7 +299,8 @@ test_return_sequences = searched(
         *(Generated(returned=returned, **RAGGED | BOTH) for returned in (3, 9)),
         Generated(returned=3, steps=8, generation_config=True, **BOTH),
         Generated(returned=3, steps=8, ends_often=True),
-        Generated(returned=2, length=270, steps=10, **BOTH),
+        Generated(returned=2, length=270, **BOTH),
+        Generated(returned=2, rows=2, tokens="equal rows", steps=36, **BOTH),
     ],
     cases(Generated, BATCH, rows=sizes(1, 3), returned=st.integers(2, 5), steps=sizes(1, 6)),
     "return_sequences",
@@ -302,6 +323,8 @@ test_ccs_steering = searched(
         Added("gemma3", length=6, steps=12),
         *(Added(**shape, steps=1, block=block) for shape, block in zip(SHAPES, cycle(["last", "middle"]))),
         Added(width=1100, steps=1),
+        Added(**LARGE_VOCABULARY, steps=2),
+        Added(sink=20_000, tokens="special", steps=2),
     ],
     cases(Added),
 )
@@ -311,7 +334,7 @@ test_ccs_batches = searched(
     [
         *(Added(family, steps=1, **RAGGED) for family in ("llama", "gpt2")),
         *(
-            Added(tokens=kind, padding=side, steps=2, spare=2, **RAGGED)
+            Added(tokens=kind, padding=side, steps=2, spare=2, filler=2 * (side == "left"), **RAGGED)
             for kind in ("special", "equal rows")
             for side in ("left", "right")
         ),

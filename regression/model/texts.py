@@ -35,6 +35,7 @@ PROMPTS = (
     "Ann lives [in Oslo]",
     "s[s]",
     "  \n the [dog] has moved \n",
+    "\u3000\u00a0\u2028 the [dog] has moved\u3000",
     "[  the dog] has [moved  ]",
     "the </s> cat <pad> and [the <s> dog] sat<pad>",
     "𝔸 👩‍👩‍👧 [𐍈]𐍈 a[🐈]b 東[京]都 [t]he",
@@ -88,6 +89,7 @@ ODD_TEXTS = (
     "the </s> dog <pad> sat<pad>",
     "🐈 東京 cafe\u0301",
     "  the cat \n",
+    "Ann <s> left the dog at the museum",
     "the\ncat\r\nleft",
 )
 REPEATS = {"": "no repeats", "within": "repeats of an item", "across": "an item that stands on both sides"}
@@ -156,8 +158,16 @@ class Learned(Read):
         sides = TRAPS.get(self.traps) or [self._side(number) for number in range(2 * self.pairs)]
         if self.repeats == "within":
             sides = sides + sides[:2] * 2
-        if self.repeats == "across":  # A context under other questions, and a pair whose questions are the same.
-            sides = [*sides, sides[0], (sides[-1][0], sides[0][1], sides[-1][2]), sides[1], self._side(999)]
+        if self.repeats == "across":
+            # A context under another question, and with another answer; an answer elsewhere; two equal questions.
+            (context, question, answer), both = sides[0], "The red hen and the tan owl met."
+            sides = [*sides, (context, "Who?", answer), (sides[-1][0], "Who?", sides[-1][2])]
+            sides += [
+                (both, question, "red hen"),
+                (both, "Who?", "tan owl"),
+                (f"Ask {answer}.", question, answer),
+                sides[1],
+            ]
         fields = [f"{name}_{side}" for side in "12" for name in ("context", "question", "answer")]
         pairs = [dict(zip(fields, (*one, *two), strict=True)) for one, two in zip(sides[::2], sides[1::2], strict=True)]
         return {"pairs": pairs, "gamma": self.gamma, "delta_min": self.delta_min}

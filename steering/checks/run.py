@@ -1,6 +1,7 @@
 """One run of the checks against one port: the pytest plugin object that holds its state."""
 
 import dataclasses
+import gc
 import os
 import platform
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from ..errors import SteeringError, needs_full_install
-from ..ports import PortStarved, load_port, start_port
+from ..ports import Port, PortStarved, load_port, start_port
 from ..ports.loading import REFERENCE
 from ..ports.process import TIMEOUT
 from ..ports.protocol import KERNELS, describe
@@ -71,7 +72,9 @@ def _kernel_back_end() -> dict[str, str]:
 
 
 class Run:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, only_reports: bool = False) -> None:
+        """With `only_reports`, xdist's workers run the checks."""
+        gc.set_threshold(100_000)  # torch and transformers bring millions of objects for each full collection to visit.
         if options.port and options.exec is not None:
             raise SteeringError("give either a port or --exec, not both")
         # An unset variable in a script must not fall back on a default, and check the reference or everything.
@@ -88,7 +91,9 @@ class Run:
             load_config(options.model)
         if options.kernels and not _gpu_name():
             os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as the port defines its kernels.
-        if options.exec is None:
+        if only_reports and options.port is options.exec is None:
+            port = Port(REFERENCE, {})  # Its imports would keep the workers waiting.
+        elif options.exec is None:
             port = load_port(options.port or REFERENCE)
         else:
             port = start_port(options.exec, options.exec_timeout)

@@ -25,7 +25,7 @@ def verify(run: Run, *, workers: str = "0", fail_fast: bool = False) -> Verdict:
         arguments += ["--assert=plain", "--exitfirst"] if fail_fast else ["--assert=plain"]
         variables = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "HYPOTHESIS_STORAGE_DIRECTORY": scratch}
         if workers != "0":
-            arguments += ["-p", "xdist.plugin", "-n", workers, *_flags(run)]
+            arguments += ["-p", "xdist.plugin", "-n", workers, "--dist", "worksteal", *_flags(run)]
             variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
         with patch.dict(os.environ, variables), contextlib.closing(run.investigation):
             status = pytest.main(arguments, plugins=[run])

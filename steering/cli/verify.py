@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 from functools import partial
@@ -30,19 +29,21 @@ def verify(
     expected_failures: Annotated[str | None, Option(metavar="FILE", help="Lines of 'check id: reason'.")] = None,
     fail_fast: Annotated[bool, Option("--fail-fast", help="Stop at the first failed check.")] = False,
     workers: Annotated[
-        str, Option("-n", "--workers", help="Spread the checks over this many processes, or auto.")
-    ] = "0",
+        str | None, Option("-n", "--workers", help="Spread the checks over this many processes, or auto.")
+    ] = None,
     json: JsonPath = None,
     junit: JunitPath = None,
     markdown: MarkdownPath = None,
     html: HtmlPath = None,
 ) -> None:
     """Check an implementation of Prism-Δ or CCS."""
+    if workers is None:  # Another port may hold a GPU or a large model, so only our own is opened twice unasked.
+        whole_reference = port is command is model is None and not (select or fail_fast or kernels or require_gpu)
+        workers = "2" if whole_reference and (os.cpu_count() or 1) > 1 else "0"
     if workers != "auto" and not workers.isdecimal():
         raise SteeringError(f"-n takes a number of processes or auto, not {workers!r}")
     # The matrices are small: more threads gain nothing, and NumPy's and torch's would fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS" if model is None else "OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(100_000)  # torch and transformers bring millions of objects, which each full collection visits.
 
     from ..checks import session
     from ..checks.run import Options, Run
@@ -54,7 +55,8 @@ def verify(
     run = Run(
         Options(
             port, command, exec_timeout, model, seed, deep, selected, kernels, require, require_gpu, expected_failures
-        )
+        ),
+        only_reports=workers != "0",
     )
 
     def show_progress(so_far: "Verdict") -> None:

@@ -138,6 +138,8 @@ def _published_names(config: Any) -> dict[str, Any]:
     names: dict[str, Any] = {"torch_dtype": "float32"} | {name: rope[name] for name in rope if name == "rope_theta"}
     if rope.get("rope_type", "default") != "default":
         names["rope_scaling"] = rope
+    if config.model_type == "phi3":
+        names["partial_rotary_factor"] = rope.get("partial_rotary_factor", 1.0)
     if config.model_type == "gpt_neox":
         names |= {"rotary_pct": rope["partial_rotary_factor"], "rotary_emb_base": rope["rope_theta"]}
     if config.model_type == "gemma3_text":

@@ -1,6 +1,5 @@
 """SEKA (Li et al., arXiv 2603.01281): separate projectors for `Ω⁺` and `Ω⁻`, on keys only."""
 
-import torch
 from torch import Tensor
 
 from .prism import Contrast
@@ -10,14 +9,14 @@ from .subspace import decompose, energy_rank, leading_projector
 def seka_projectors(contrast: Contrast, *, gamma: float, delta_min: float) -> tuple[Tensor, Tensor]:
     """`P⁺` spans the leading vectors of `Ω⁺`; `P⁻` spans those of `Ω⁻` after its leading ones."""
 
-    def leading(omega: Tensor) -> Tensor:
+    def split(omega: Tensor) -> tuple[Tensor, Tensor]:
         basis, sigma = decompose(omega)
-        return leading_projector(basis, energy_rank(sigma, gamma))
+        rank = energy_rank(sigma, gamma)
+        return leading_projector(basis, rank), leading_projector(basis.flip(-1), basis.shape[-1] - rank)
 
-    positive, negative = leading(contrast.omega_positive), leading(contrast.omega_negative)
-    identity = torch.eye(negative.shape[-1]).to(negative)
+    (positive, _), (_, negative) = split(contrast.omega_positive), split(contrast.omega_negative)
     kept = (contrast.discriminability("released") >= delta_min)[..., None, None]
-    return positive * kept, (identity - negative) * kept
+    return positive * kept, negative * kept
 
 
 def seka_fit(

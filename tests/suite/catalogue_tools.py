@@ -34,10 +34,10 @@ def search(check, port, seed=0, examples=0, seconds=60):
     return ModelSearch(check, port, investigation=Investigation(port, seconds)).run(seed, examples)
 
 
-def first_failure(port, functions):
+def first_failure(port, functions, among=None):
     """The first check that fails on a pinned case, so whatever the seed, and that case."""
     for check in all_checks():
-        if check.function in functions and not check.obstacle(port):
+        if check.function in functions and not check.obstacle(port) and among in (None, check.id):
             cases = [
                 each for case in check.pinned for each in (case.for_port(port) if check.group == "model" else [case])
             ]
@@ -50,7 +50,7 @@ def names_given(port, check, case):
     attempt = Check.attempt
 
     def remembered(check, tried, case):
-        if tried.reopen is port.reopen or getattr(case, "then", ()) or hasattr(case, "flaw"):
+        if tried.functions is port.functions or getattr(case, "then", ()) or hasattr(case, "flaw"):
             return attempt(check, tried, case)
         key = check.id, case, tried.name, tried.profile, tried.precision, tried.unsupported
         if key not in SUSPECTS_TRIALS:
@@ -58,6 +58,7 @@ def names_given(port, check, case):
         return SUSPECTS_TRIALS[key]
 
     if check.group == "model":
+        port = port.reopen() if port.reopen else port
         found = search(replace(check, pinned=[case]), port)
         port = found.port
     with patch.object(Check, "attempt", remembered):

@@ -24,8 +24,9 @@ QUICK_SEEDS = {"Numpy-float16": 1, "Torch-bfloat16": 2, "Jax-float32": 3}
 @pytest.mark.parametrize("fault", catalogue(), ids=lambda fault: fault.__name__)
 def test_each_fault_is_caught_named_and_in_the_docs(fault):
     port, about = as_port(fault), fault.describe()
-    check, case = first_failure(port, fault.spoils)
-    assert check, "no pinned case catches it"
+    listed = re.search(rf"`\w+:{fault.__name__}` .* `(\S+)` \|", (DOCS / "faults.md").read_text())
+    check, case = first_failure(port, fault.spoils, listed[1])
+    assert check, "no pinned case of the check that the docs name catches it"
     assert names_given(port, check, case) == [about["name"]]
     assert about["cause"] and about["mend"]
     assert table_row(fault, check) in (DOCS / "faults.md").read_text()
@@ -45,7 +46,7 @@ def test_the_ports_that_faults_vary_are_right(function):
 def test_the_other_profile_is_named(function, profile):
     port = load_port(f"steering.ports.reference:{profile}")
     assert first_failure(port, [function]) == (None, None)
-    port.profile = next(other for other in PROFILES if other != profile)
+    port.profile, port.reopen = next(other for other in PROFILES if other != profile), None
     assert names_given(port, *first_failure(port, [function])) == ["other-profile"]
 
 
