@@ -95,6 +95,7 @@ class OnModel(Scenario):
         size += size % 2 * (family not in _UNGROUPED)  # Where RoPE turns the whole head, it turns pairs.
         return replace(
             case,
+            depth=max(case.depth, 1 + (family == "gemma3")),  # Engines count on a layer of full attention.
             head_size=nearest(max(size, 4), port.limits.get("head_size")),
             group=plain.group if family in _UNGROUPED else case.group,
             width=case.width if family in _OWN_HEAD_SIZE else plain.width,

@@ -160,11 +160,11 @@ class Learned(Read):
             sides = sides + sides[:2] * 2
         if self.repeats == "across":
             # A context under another question, and with another answer; an answer elsewhere; two equal questions.
-            (context, question, answer), both = sides[0], "The red hen and the tan owl met."
+            (context, question, answer), both = sides[0], "The zq kv and the vk qz met."
             sides = [*sides, (context, "Who?", answer), (sides[-1][0], "Who?", sides[-1][2])]
             sides += [
-                (both, question, "red hen"),
-                (both, "Who?", "tan owl"),
+                (both, question, "zq kv"),
+                (both, "Who?", "vk qz"),
                 (f"Ask {answer}.", question, answer),
                 sides[1],
             ]

@@ -1,6 +1,5 @@
 """Every name of the first release still leads somewhere. `names.json` was recorded from it, and is never edited."""
 
-import dataclasses
 import inspect
 import json
 import runpy
@@ -65,7 +64,7 @@ def test_checks_keep_their_ids_and_the_names_that_snippets_import():
 
 @pytest.mark.parametrize("path", NAMES["cases"])
 def test_cases_keep_their_fields(path):
-    assert set(NAMES["cases"][path].split()) <= {each.name for each in dataclasses.fields(resolve_name(path))}
+    assert set(NAMES["cases"][path].split()) <= inspect.signature(resolve_name(path)).parameters.keys()
 
 
 @pytest.mark.parametrize("module", NAMES["faults"])

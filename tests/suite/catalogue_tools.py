@@ -2,8 +2,10 @@
 
 import importlib
 import pkgutil
+import re
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 from unittest.mock import patch
 
 from steering.checks.check import Check
@@ -19,10 +21,13 @@ SUSPECTS_TRIALS = {}
 
 @cache
 def all_checks():
+    left_out = "kernels" if find_spec("torch") else "kernels|test_reference"
     packages = map(importlib.import_module, SUITES)
     found = [each for package in packages for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
     modules = [
-        importlib.import_module(each.name) for each in found if ".test_" in each.name and "kernel" not in each.name
+        importlib.import_module(each.name)
+        for each in found
+        if ".test_" in each.name and not re.search(left_out, each.name)
     ]
     checks = [test.check for module in modules for name, test in vars(module).items() if name.startswith("test_")]
     return sorted(checks, key=lambda check: check.id.endswith("_sequence"))

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,16 @@ def numpy_port(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def verify(cli, tmp_path):
+    def call(*arguments):
+        done = cli("verify", *arguments, "--json", tmp_path / "verdict.json")
+        if done.returncode != 2:
+            done.verdict = json.loads((tmp_path / "verdict.json").read_text())
+            done.checks = {each["id"]: each for each in done.verdict["checks"]}
+            done.claims = {each["id"]: each["status"] for each in done.verdict["claims"]}
+        return done
+
+    return call

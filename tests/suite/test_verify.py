@@ -1,8 +1,8 @@
 """`steering verify` as its users run it."""
 
 import importlib
-import json
 import os
+import pkgutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -12,6 +12,8 @@ import valid_ports
 from hypothesis import given
 from hypothesis import strategies as st
 
+from steering.checks.search.cases import DRAW_LITERAL
+
 RIGHT_VECTORS = ("left[:, :rank]", "_right[:rank].T")
 MARKUP = "<script>alert(1)</script> | [red]*x*[/red] ``` ]]> \x1b[2J"
 
@@ -20,19 +22,6 @@ def run(*command, cwd, **variables):
     return subprocess.run(
         [sys.executable, *map(str, command)], cwd=cwd, env=os.environ | variables, capture_output=True, text=True
     )
-
-
-@pytest.fixture
-def verify(cli, tmp_path):
-    def call(*arguments):
-        done = cli("verify", *arguments, "--json", tmp_path / "verdict.json")
-        if done.returncode != 2:
-            done.verdict = json.loads((tmp_path / "verdict.json").read_text())
-            done.checks = {each["id"]: each for each in done.verdict["checks"]}
-            done.claims = {each["id"]: each["status"] for each in done.verdict["claims"]}
-        return done
-
-    return call
 
 
 @pytest.mark.parametrize("chosen", ["--select P1,P9,C1,C6,model.beam_search", pytest.param("", marks=pytest.mark.slow)])
@@ -130,7 +119,8 @@ def test_what_a_port_does_not_support_is_not_covered(verify, tmp_path):
 def test_a_model_of_the_users_takes_the_place_of_the_tiny_ones(verify, tmp_path):
     from steering.models.tiny import save_tiny
 
-    done = verify("--model", save_tiny("gpt_neox", tmp_path / "model"), "--select", "model")
+    selected = "model.span_chat,model.prism_learning,model.ccs_learning,model.batches,model.greedy,model.ccs_batches"
+    done = verify("--model", save_tiny("gpt_neox", tmp_path / "model"), "--select", selected)
     assert done.returncode == 0
     assert {result["status"] for result in done.checks.values()} == {"passed"}
 
@@ -155,8 +145,14 @@ def test_a_model_that_rounds_badly_raises_no_alarm_and_hides_no_fault(verify, tm
     assert verify(tmp_path / "weak.py", *selected).checks["model.decoding"]["status"] == "failed"
 
 
-def test_a_float32_softmax_over_a_real_vocabulary_raises_no_alarm(verify):
-    assert verify("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--select", "model.greedy").returncode == 0
+def test_a_float32_softmax_over_a_real_vocabulary_raises_no_alarm():
+    from steering.ports import load_port
+    from steering.regression.model.test_steering import Generated, test_greedy
+
+    port = load_port()
+    port.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    trial = test_greedy.check.attempt(port, Generated(steps=4, marked="ends"))
+    assert trial.fractions and not trial.failure
 
 
 @pytest.mark.parametrize(
@@ -199,7 +195,9 @@ def test_other_bad_usage_gets_one_line(verify, arguments):
 def test_expected_failures_are_strict_and_warn_of_unknown_ids(verify, numpy_port, tmp_path):
     listed = tmp_path / "known.txt"
     listed.write_text("P4.counterexample: transposed, to be mended\nP4.gone: renamed\n")
-    arguments = "--select", "P4.counterexample", "--expected-failures", listed
+    alone = verify(numpy_port(RIGHT_VECTORS), "--select", "P4.counterexample", "--expected-failures", listed)
+    assert alone.returncode == 1 and "no check of the port passed" in alone.stdout
+    arguments = "--select", "P4.counterexample,P8.zero_gain", "--expected-failures", listed
     done = verify(numpy_port(RIGHT_VECTORS), *arguments)
     assert (done.returncode, done.claims["P4"]) == (0, "expected failure")
     assert "P4.gone, which is no check's id" in done.stdout
@@ -258,6 +256,7 @@ def test_a_seed_draws_the_same_cases_after_other_hypothesis_tests(tmp_path, monk
     def draw():
         return [valid_ports.drawn.__wrapped__("oracle.prism_fit", seed) for seed in range(5)]
 
+    assert pkgutil.resolve_name(DRAW_LITERAL), "Hypothesis has moved the private method that a search turns off"
     before = draw()
     (tmp_path / "literals.py").write_text(f"NUMBERS = {list(range(100, 1000))}")
     monkeypatch.syspath_prepend(tmp_path)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 from ...ports import Port, PortLost
@@ -120,11 +121,10 @@ class Narrowing:
             sentence = (
                 f"fails {'' if name == 'then' else 'with '}{said}; with {self.case.says(name, other)}, it {outcome}"
             )
-            holds = set(value).issubset if isinstance(value, tuple) else lambda each: each == value
-            return Condition(name, sentence, holds, neighbour)
+            return Condition(name, sentence, partial(_is_like, value, simple), neighbour)
         onward = "at" if value + step < 1 or not self._fails(name, value + step) else "from" if step > 0 else "up to"
         sentence = f"fails {onward} {said}; {other} {outcome}"
-        return Condition(name, sentence, lambda each: (each - value) * step >= 0, neighbour)
+        return Condition(name, sentence, partial(_is_like, value, simple), neighbour)
 
     def _towards(self, value: int, simple: int) -> Iterator[int]:
         step = 1 if simple > value else -1
@@ -133,3 +133,10 @@ class Narrowing:
 
 def _is_size(name: str, value: Any) -> bool:
     return type(value) is int and name not in _UNORDERED
+
+
+def _is_like(failing: Any, simple: Any, value: Any) -> bool:
+    """Whether a dial is turned at least as far, and the same way, as in the smallest failing case."""
+    if type(failing) in (int, float):
+        return (value - failing) * (failing - simple) >= 0
+    return set(failing) <= set(value) if isinstance(failing, tuple) else value == failing
