@@ -210,6 +210,14 @@ def test_a_compiled_model_does_not_steer_the_negative_prompt(matrices):
     close(*(output.scores for output in outputs))
 
 
+def test_a_peft_model_compiles(matrices):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(small(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    compiled, (batch, mask) = torch.compile(model, backend="eager", fullgraph=True), request(0)
+    with highlight(compiled, mask, matrices(model, [0])):
+        close(compiled(**batch).logits, model(**batch).logits)
+
+
 @pytest.mark.parametrize("positions", ["all_but_first", "generated"])
 def test_positions_compile(positions):
     model, (batch, _) = small(), request(0)

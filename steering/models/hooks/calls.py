@@ -96,7 +96,8 @@ class Thread:
         role = self.take_role()
         return self.latest[1] if role == ASIDE and inputs is self.latest[0] else role
 
-    def call(self, role: str, given: Mapping[str, Any], model: Any) -> Call | None:
+    def call(self, role: str, given: Mapping[str, Any], virtual: int) -> Call | None:
+        """`virtual` is for a direct call."""
         if (inputs := inputs_of(given)) is None:
             return None  # The model refuses this itself.
         inputs = (inputs[..., 0] if inputs.ndim == 3 else inputs).detach()
@@ -107,7 +108,7 @@ class Thread:
             role,
             inputs,
             cached,
-            virtual_tokens(model) if role == DIRECT else 0 if role == ASIDE else self.virtual,
+            virtual if role == DIRECT else 0 if role == ASIDE else self.virtual,
             given.get("attention_mask"),
             given.get("position_ids"),
             self.generated if role in (PROMPT, ASIDE) else 0,

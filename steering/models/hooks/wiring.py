@@ -119,7 +119,8 @@ class _Wiring:
     def _choosing(self, inner: Method, link: _Link) -> Method:
         """Covers the decoder: each steerer chooses its tokens once, for all layers."""
         names = _parameters(type(self._stack).forward)
-        threads, tuned, stack = self._threads, self._tuned, self._stack
+        # Dynamo cannot reach PEFT's wrapper from here. Should the number change, the mask no longer fits, which raises.
+        threads, virtual, stack = self._threads, virtual_tokens(self._tuned), self._stack
 
         @wraps(inner, updated=())
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -128,7 +129,7 @@ class _Wiring:
             thread, given = threads.current, dict(zip(names, args, strict=False)) | kwargs
             if is_dynamo_compiling():
                 _equip_for_tracing()
-                chosen = _choose_statically(link, thread.take_role(), given, thread, tuned, stack)
+                chosen = _choose_statically(link, thread.take_role(), given, thread, virtual, stack)
             else:
                 chosen = self._choose_eagerly(link, given)
             thread.chosen = chosen
@@ -145,7 +146,7 @@ class _Wiring:
         role = thread.take_eager_role(inputs)
         if inputs is not None and is_capturing(inputs):
             if all(steerer.key is not None for steerer in link.steerers):
-                return _choose_statically(link, role, given, thread, self._tuned, self._stack)
+                return _choose_statically(link, role, given, thread, virtual_tokens(self._tuned), self._stack)
             # One vector for every token needs nothing from the host, and such a graph serves this block alone.
             if not all(steerer.selection.is_uniform for steerer in link.steerers):
                 raise SteeringError(
@@ -162,7 +163,7 @@ class _Wiring:
                 continue
             if is_packed(given):
                 raise SteeringError(PACKED)
-            call = thread.call(role, given, self._tuned)
+            call = thread.call(role, given, virtual_tokens(self._tuned))
             if call and (found := selection.eager(call.on_host(), thread.ids)):
                 refuse_checkpointing(self._stack)
                 chosen[index] = Chosen(send(found[1].to(self._dtype), call.inputs.device), Tokens(found[0]))
@@ -212,14 +213,14 @@ def _parameters(forward: Method) -> tuple[str, ...]:
 
 
 def _choose_statically(
-    link: _Link, role: str, given: dict[str, Any], thread: Thread, tuned: Any, stack: nn.Module
+    link: _Link, role: str, given: dict[str, Any], thread: Thread, virtual: int, stack: nn.Module
 ) -> list[Chosen | None]:
     chosen: list[Chosen | None] = []
     for steerer in link.steerers:
         selection = steerer.selection
         if is_packed(given) and not selection.is_uniform:
             raise SteeringError(PACKED)
-        call = None if selection.skips(role) else thread.call(role, given, tuned)
+        call = None if selection.skips(role) else thread.call(role, given, virtual)
         if call is not None:
             refuse_checkpointing(stack)
         chosen.append(None if call is None else Chosen(selection.static(call)))
