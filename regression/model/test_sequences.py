@@ -6,7 +6,7 @@ from typing import Any
 from .calls import ANOTHER_MODEL, FIRST_AGAIN, OTHER_CALLS, REFUSED_CALLS
 from .changes import CHANGES
 from .checks import searched
-from .prompts import Added, Called, Fixed, Generated, Highlighted, Prompts
+from .prompts import Added, Called, Generated, Highlighted, Prompts
 from .strategies import cases, sequences
 from .texts import PROMPTS, Learned, Pooled, Spans
 
@@ -19,7 +19,7 @@ def in_sequence(id: str, subject: str, case: Called) -> Any:
     if isinstance(case, Prompts):
         # Prefix caches keep whole blocks only, of up to 256 tokens. Some keep only what was not steered.
         by_row = [each for each in changes if "row" in each or "padding" in each]
-        off: dict[str, Any] = {"alpha": 0.0} if kind in (Added, Fixed) else {"gain_k": 0.0}
+        off: dict[str, Any] = {"alpha": 0.0} if kind is Added else {"gain_k": 0.0}
         pinned[:1] = [
             replace(case, rows=1, length=270, then=tuple(each for each in changes if each not in by_row)),
             replace(case, seed=3, then=("another gain", "other tokens in the middle", *by_row)),
@@ -34,7 +34,6 @@ _BATCH: dict[str, Any] = {"rows": 2, "length": 20, "steps": 1, "marked": "scatte
 test_logits_sequence = in_sequence("model.logits_sequence", "Steered logits do", Highlighted(gain_v=1.0, **_BATCH))
 test_generation_sequence = in_sequence("model.generation_sequence", "Generation does", Generated(gain_v=1.0, **_BATCH))
 test_ccs_sequence = in_sequence("model.ccs_sequence", "Logits under a vector do", Added(**_BATCH))
-test_vector_sequence = in_sequence("model.vector_sequence", "Logits under fixed vectors do", Fixed(**_BATCH))
 test_span_sequence = in_sequence("model.span_sequence", "A mask does", Spans(prompts=PROMPTS[:2]))
 test_prism_learning_sequence = in_sequence("model.prism_learning_sequence", "Learning Prism-Δ does", Learned(pairs=1))
 test_ccs_learning_sequence = in_sequence("model.ccs_learning_sequence", "Learning a vector does", Pooled())
