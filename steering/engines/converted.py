@@ -12,7 +12,7 @@ from ..models.sites import decoder, geometry
 from .encoding import Batch
 from .engine import Engine
 from .transformers import TransformersEngine
-from .values import AddedVectors, HeadEdits, Steering
+from .values import AddedVectors, FixedVectors, HeadEdits, Steering
 
 # The activation that the engines build into each model type.
 _ACTIVATIONS = {"llama": "silu", "qwen2": "silu", "qwen3": "silu", "gemma3_text": "gelu_pytorch_tanh"}
@@ -31,7 +31,7 @@ class Unconvertible(SteeringError, NotImplementedError):
 
 
 class ConvertedEngine(Engine):
-    applies: tuple[type[Steering], ...] = (HeadEdits, AddedVectors)
+    applies: tuple[type[Steering], ...] = (HeadEdits, AddedVectors, FixedVectors)
 
     def __init__(self, model: Any, tokenizer: Any, **encoding: Any) -> None:
         if model.device.type != "cpu":
@@ -51,9 +51,9 @@ class ConvertedEngine(Engine):
             if isinstance(each, HeadEdits):
                 shape: tuple[int, ...] = (heads, size, size)
                 tensors = [*each.matrices("key").items(), *each.matrices("value").items()]
-            elif isinstance(each, AddedVectors):
+            elif isinstance(each, AddedVectors | FixedVectors):
                 shape, tensors = (width,), [*each.vectors.items()]
-                if not all(vector.any() for _, vector in tensors):
+                if isinstance(each, AddedVectors) and not all(vector.any() for _, vector in tensors):
                     raise SteeringError("the steering vector is zero, so it has no direction; learn it again")
             else:
                 continue

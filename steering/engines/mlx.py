@@ -18,7 +18,7 @@ from .as_port import EnginePort
 from .converted import FAMILIES, ConvertedEngine, rope, sliding_period, text_weights
 from .encoding import Batch
 from .engine import Stream
-from .values import AddedVectors, HeadEdits, Steering
+from .values import AddedVectors, FixedVectors, HeadEdits, Steering
 
 try:
     import mlx.core as mx
@@ -86,9 +86,9 @@ class MlxEngine(ConvertedEngine):
     def additions(self, steering: Sequence[Steering]) -> list[Rewrite]:
         """For every token."""
         return [
-            ((self.model.model.layers, layer), partial(_add, _array((each.alpha * vector / vector.norm()).float())))
+            ((self.model.model.layers, layer), _addition(each, vector))
             for each in steering
-            if isinstance(each, AddedVectors)
+            if isinstance(each, AddedVectors | FixedVectors)
             for layer, vector in each.vectors.items()
         ]
 
@@ -166,6 +166,13 @@ def _edit_by_token(mask: Any, matrix: Any, x: Any) -> Any:
     return _edit_by_head(mask, matrix, heads).swapaxes(1, 2).reshape(x.shape)
 
 
+def _addition(value: AddedVectors | FixedVectors, vector: Tensor) -> Callable[[Any], Any]:
+    if isinstance(value, AddedVectors):
+        return partial(_add, _array((value.alpha * vector / vector.norm()).float()))
+    step = _array((value.alpha * vector).float())
+    return lambda hidden: (hidden + step).astype(hidden.dtype)
+
+
 def _add(step: Any, hidden: Any) -> Any:
     norm = mx.linalg.norm(hidden.astype(mx.float32), axis=-1, keepdims=True)
     return (hidden + norm * step).astype(hidden.dtype)
@@ -182,4 +189,5 @@ def _tensor(array: Any) -> Tensor:
 
 _port = EnginePort(MlxEngine.load)
 prism_logits, prism_generate, ccs_logits = _port.prism_logits, _port.prism_generate, _port.ccs_logits
+vector_logits = _port.vector_logits
 families = FAMILIES

@@ -9,4 +9,5 @@ library()  # A missing llama.cpp is met before any model is loaded.
 
 _port = EnginePort(LlamaCppEngine.load)
 prism_logits, prism_generate, ccs_logits = _port.prism_logits, _port.prism_generate, _port.ccs_logits
+vector_logits = _port.vector_logits
 families = FAMILIES

@@ -16,7 +16,7 @@ from ..conversion import channel_order, write_gguf
 from ..converted import ConvertedEngine
 from ..encoding import Batch
 from ..engine import Stream
-from ..values import AddedVectors, HeadEdits, Steering
+from ..values import AddedVectors, FixedVectors, HeadEdits, Steering
 from .context import MOST_TOKENS, Context, Model, Node, Rewrite
 from .library import library, locate
 
@@ -75,9 +75,9 @@ class LlamaCppEngine(ConvertedEngine):
     def additions(self, steering: Sequence[Steering]) -> list[Rewrite]:
         """For every token."""
         return [
-            ((f"l_out-{layer}", "ADD"), partial(_add, vector.float(), each.alpha))
+            ((f"l_out-{layer}", "ADD"), partial(_ADDS[type(each)], vector.float(), each.alpha))
             for each in steering
-            if isinstance(each, AddedVectors)
+            if isinstance(each, AddedVectors | FixedVectors)
             for layer, vector in each.vectors.items()
         ]
 
@@ -138,3 +138,10 @@ def _edit(mask: Tensor, matrix: Tensor, numbers: Tensor) -> Tensor:
 
 def _add(vector: Tensor, alpha: float, numbers: Tensor) -> Tensor:
     return ccs_add(numbers.view(1, -1, len(vector)), vector, alpha=alpha)
+
+
+def _add_fixed(vector: Tensor, alpha: float, numbers: Tensor) -> Tensor:
+    return numbers.view(1, -1, len(vector)) + alpha * vector
+
+
+_ADDS = {AddedVectors: _add, FixedVectors: _add_fixed}
