@@ -109,7 +109,7 @@ def _check_sizes(path: Path, label: str, classes: Classes) -> None:
             f"the column {label!r} of {path} has {len(sizes)} different values in {rows} rows, like ids or scores; "
             "choose the column of labels, or list the classes in --classes"
         )
-    if rare := [name for name, texts in classes.items() if len(texts) <= 2 and 3 * len(texts) < usual]:
+    if rare := [name for name, texts in classes.items() if len(texts) == 1 < usual or len(texts) == 2 < usual / 3]:
         _warn(
             f"the class {rare[0]!r} of {path} has only {len(classes[rare[0]])} of the {rows} texts, and weighs as "
             "much as any other; fix the label, or list the classes in --classes"

@@ -10,6 +10,7 @@ from ..errors import SteeringError
 # As pandas, R, SQL and spreadsheets write it. "none" is a common class, and is not among them.
 _MISSING = re.compile(r"(?i:[+-]?nan|nat|null|<na>|#?n/a|[+-]?inf(inity)?)|NA|None|\\N|\?|#[A-Z/0]+[!?]")
 _WHOLE = re.compile(r"([+-]?)0*([0-9]+?)(\.0*)?")
+_EXPONENT = re.compile(r"[+-]?[0-9](\.[0-9]+)?[eE][+-][0-9]+")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _BRACKETED = re.compile(r"\[(.*)\]|c?\((.*)\)|\{(.*)\}", re.DOTALL)
@@ -26,6 +27,8 @@ def is_number(text: str) -> bool:
 
 def identity(label: str) -> str:
     """The same for every spelling of one label: `0`, `0.0` and `00`, or an accent in either form."""
+    if _EXPONENT.fullmatch(label) and float(label).is_integer() and abs(float(label)) < 2**53:
+        return str(int(float(label)))
     if whole := _WHOLE.fullmatch(label):
         return "-" * (whole[1] == "-" and whole[2] != "0") + whole[2]
     return unicodedata.normalize("NFC", label)

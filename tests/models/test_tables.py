@@ -7,6 +7,8 @@ import pytest
 from steering import SteeringError, SteeringWarning
 from steering.io.classes import read_classes
 
+pytestmark = pytest.mark.filterwarnings("ignore:the class .* has only")
+
 CLASSES = {"joy": ['Yes, "really"; wow', "fine"], "3": ["so so"]}
 JSON = [
     '{"Text": "Yes, \\"really\\"; wow", "label": "joy"}',
@@ -128,7 +130,7 @@ def test_a_cell_with_several_labels_is_no_class(cell, tmp_path):
     ("name", "spellings"),
     [
         ("0", ["0.0", "0", "00", "-0", "0.", "[0]", "[0.0]"]),
-        ("-10", ["-10.00", "-10"]),
+        ("-10", ["-10.00", "-10", "-1.0E+01"]),
         ("colère", ["colère", '["col\\u00e8re"]', "['colère']", "('colère',)", "[colère]", "colère,colère", "colère;"]),
     ],
 )
