@@ -3,7 +3,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from steering.cli.options import Device, Dtype
 from steering.errors import SteeringError, SteeringWarning
@@ -51,3 +51,28 @@ def speed(
         warnings.warn(f"{compare} is from another device or thread count, which moves ratios", SteeringWarning, 1)
     if regressed:
         raise Exit(1)
+
+
+def models(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where to write them.")],
+    port: Annotated[str | None, Option(help="Write those that this port's declarations call for.")] = None,
+    command: Annotated[str | None, Option("--exec", metavar="COMMAND", help="Likewise, for a child process.")] = None,
+) -> None:
+    """Write the tiny models of the pinned whole-model cases, as folders and as GGUF."""
+    if port and command:
+        raise SteeringError("give either --port or --exec, not both")
+
+    from transformers.utils.logging import disable_progress_bar
+
+    from steering.ports import Port, load_port, start_port
+    from steering.ports.declarations import FAMILIES
+
+    from .model_files import write_models
+
+    ports = [Port("the usual families", {}), Port("every family", {}, families=FAMILIES)]
+    if port or command:
+        ports = [load_port(port) if port else start_port(str(command), 20.0)]
+        ports[0].close()  # Only its declarations are needed.
+    disable_progress_bar()
+    written, converted = write_models(folder, ports)
+    print(f"Wrote {written} model folders in {folder}, and GGUF files for {converted} of them")

@@ -50,7 +50,7 @@ def judge(port: Port, case: Called) -> Iterator[Comparison]:
         if other := (OTHER_CALLS | REFUSED_CALLS).get(change):
             _call_aside(port, model, case, *other)
         elif change == ANOTHER_MODEL:
-            model = replace(case, weights=case.weights + 1, template=list(TEMPLATES)[2]).model(port)
+            model = another_model(case).model(port)
         elif change == FIRST_AGAIN:
             model, arguments = case.model(port), first
         elif change and UNSUPPORTED.get(change) not in port.unsupported:
@@ -62,6 +62,10 @@ def judge(port: Port, case: Called) -> Iterator[Comparison]:
             if isinstance(error, PortDeclined) or not (excuse := _may_refuse(case, arguments)):
                 raise
             raise NotCovered(f"the port refuses {excuse}") from None
+
+
+def another_model(case: Called) -> Called:
+    return replace(case, weights=case.weights + 1, template=list(TEMPLATES)[2])
 
 
 def _may_refuse(case: Called, arguments: Arguments) -> str:

@@ -129,6 +129,9 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> Path:
     model.save_pretrained(folder)
     write_json(folder / "config.json", read_json(folder / "config.json") | _published_names(model.config))
     tokenizer.save_pretrained(folder)
+    # transformers 4 does not know this class by its new name.
+    if (settings := read_json(folder / "tokenizer_config.json"))["tokenizer_class"] == "TokenizersBackend":
+        write_json(folder / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
     return folder
 
 
