@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from ...errors import SteeringError
 
 _HOME = Path(sys.prefix, "llama.cpp")
-_INSTALL = f"micromamba create -y -p {shlex.quote(str(_HOME))} -c conda-forge llama.cpp=9222"
+_INSTALL = f"micromamba create -y -p {shlex.quote(str(_HOME))} -c conda-forge 'llama.cpp=9222=cpu*'"
 _FILE = "libllama.dylib" if sys.platform == "darwin" else "libllama.so"
 
 Evaluate = CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)

@@ -1,0 +1,114 @@
+"""`steering verify` passes llama.cpp and MLX, and catches faults planted in them."""
+
+import json
+from dataclasses import replace
+from importlib import import_module
+
+import pytest
+import torch
+
+from steering.checks.comparison import Comparison
+from steering.engines.table import engine_class
+from steering.ports import load_port
+from steering.regression.model import test_steering as checks
+
+FUNCTIONS = "prism_logits,prism_generate,ccs_logits"
+# Between them: each family, site and kind of steering, ragged batches, chunks, forks and refusals.
+QUICK = "model.values,model.right_padding,model.chunked_prefill,model.beam_search,model.ccs_steering,model.bad_input"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(["--select", QUICK], id="quick"),
+        pytest.param(["--select", FUNCTIONS], id="whole", marks=pytest.mark.slow),
+        pytest.param(
+            ["--select", FUNCTIONS, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"], id="real", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_the_engine_passes(engine_name, options, cli, tmp_path):
+    done = cli("verify", f"steering.engines.{engine_name}", *options, "--json", tmp_path / "verdict.json")
+    assert done.returncode == 0, done.stdout
+    verdict = json.loads((tmp_path / "verdict.json").read_text())
+    assert set(QUICK.split(",")) <= {each["id"] for each in verdict["checks"] if each["status"] == "passed"}
+
+
+def wrap(patch, owner, name, wrapper):
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments: wrapper(original, *arguments))
+
+
+def mask_off_by_one(patch, engine):
+    wrap(patch, engine, "edits", lambda right, self, matrices, mask, at: right(self, matrices, mask.roll(1), at))
+
+
+def mask_restarts_in_each_chunk(patch, engine):
+    wrap(patch, engine, "edits", lambda right, self, matrices, mask, at: right(self, matrices, mask, at - at[0]))
+
+
+def vector_in_the_next_layer(patch, engine):
+    def moved(value):
+        return replace(value, vectors={(layer + 1) % 2: vector for layer, vector in value.vectors.items()})
+
+    wrap(patch, engine, "additions", lambda right, self, steering: right(self, [moved(each) for each in steering]))
+
+
+def vector_on_the_prompt_only(patch, engine):
+    def forgetful(right, *arguments):
+        stream = right(*arguments)
+        stream._additions = []
+        return stream
+
+    wrap(patch, engine, "prefill", forgetful)
+
+
+def key_projector_not_permuted(patch, engine):
+    patch.setattr(import_module(engine.__module__), "channel_order", lambda config: torch.arange(config.head_dim))
+
+
+def key_node_after_rope(patch, engine):
+    def node(right, self, channel, layer):
+        return (f"Kcur-{layer}", "ROPE") if channel == "key" else right(self, channel, layer)
+
+    wrap(patch, engine, "node", node)
+
+
+def keys_before_their_norm(patch, engine):
+    wrap(patch, engine, "site", lambda right, self, channel, at: (right(self, channel, at)[0], f"{channel[0]}_proj"))
+
+
+def gemma_keys_read_by_token(patch, engine):
+    module = import_module(engine.__module__)
+
+    def by_token(edit):
+        return lambda x: module._edit_by_token(*edit.args, x)
+
+    wrap(patch, engine, "edits", lambda right, *given: [(site, by_token(edit)) for site, edit in right(*given)])
+
+
+SHARED = [
+    (mask_off_by_one, checks.test_values),
+    (mask_restarts_in_each_chunk, checks.test_chunked_prefill),
+    (vector_in_the_next_layer, checks.test_ccs_steering),
+    (vector_on_the_prompt_only, checks.test_ccs_steering),
+]
+FAULTS = [
+    *((name, *each) for name in ("llama_cpp", "mlx") for each in SHARED),
+    ("llama_cpp", key_projector_not_permuted, checks.test_values),
+    ("llama_cpp", key_node_after_rope, checks.test_values),
+    ("mlx", keys_before_their_norm, checks.test_values),
+    ("mlx", gemma_keys_read_by_token, checks.test_values),
+]
+
+
+@pytest.mark.parametrize(("name", "plant", "test"), FAULTS, ids=lambda each: getattr(each, "__name__", each))
+def test_a_planted_fault_is_caught(name, plant, test, request, monkeypatch):
+    """By wrong numbers, not by a crash, and on a case that passes without the fault."""
+    port, check = load_port(request.getfixturevalue(name).__name__), test.check
+    with monkeypatch.context() as patch:
+        plant(patch, engine_class(name))
+        trials = (check.attempt(port, case) for pinned in check.pinned for case in pinned.for_port(port))
+        caught = next((trial for trial in trials if trial.failure), None)
+    assert caught and isinstance(caught.failure, Comparison)
+    assert check.attempt(port, caught.case).passed
