@@ -1,12 +1,10 @@
-"""`steering bench` and `steering compare`. Each imports what it needs when it runs, so that `--help` is quick."""
+"""`steering bench`."""
 
-import math
 import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Option
 
 from steering.cli.options import Device, Dtype, EngineName, Model
 from steering.engines.table import engine_class
@@ -58,14 +56,14 @@ def bench(
     from steering.models.sharding import launched
     from steering.storage.cache import Cache, locked
 
-    from .results.build import build_results
-    from .results.format import FILE
-    from .results.report import write_run
-    from .results.tables import as_text, results_sections
-    from .run.bench import run
-    from .run.plan import Plan, choose
-    from .run.runner import Runner
-    from .tasks.task import TaskOptions
+    from ..results.build import build_results
+    from ..results.format import FILE
+    from ..results.report import write_run
+    from ..results.tables import as_text, results_sections
+    from ..run.bench import run
+    from ..run.plan import Plan, choose
+    from ..run.runner import Runner
+    from ..tasks.task import TaskOptions
 
     options = TaskOptions(data, protocol, main_metric_only, _positions(positions), highlight)
     plan = Plan(*choose(tasks, methods, settings or [], options), limit, tune, validation_limit)
@@ -91,21 +89,3 @@ def _positions(listed: str | None) -> list[int] | None:
         return None if listed is None else [int(position) for position in listed.split(",")]
     except ValueError:
         raise SteeringError(f"--positions is {listed!r}; give whole numbers with commas between") from None
-
-
-def compare(
-    old: Annotated[Path, Argument(help="A results.json, or the folder that holds it.")],
-    new: Annotated[Path, Argument(help="Likewise, for the run under test.")],
-    margin: Annotated[float, Option(help="The fall that is tolerated. For a fraction, 0.01 is one point.")] = 0.01,
-    level: Annotated[float, Option(help="The chance of a false alarm, over all metrics together.")] = 0.05,
-) -> None:
-    """Fail if a benchmark result got worse: exit 1 on a regression, and 2 if the runs are not comparable."""
-    from .results.comparison import changes
-    from .results.format import Results
-    from .results.tables import as_text, changes_section
-
-    if not (0 <= margin < math.inf and 0 < level < 1):
-        raise SteeringError("give a --margin of 0 or more, and a --level between 0 and 1")
-    found = changes(Results.load(old), Results.load(new), margin)
-    print(as_text([changes_section(found, level, margin)]))
-    raise typer.Exit(1 if any(change.p < level for change in found) else 0)
