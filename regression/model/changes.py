@@ -70,8 +70,9 @@ _STEERED: dict[str, Change] = {
     "its rows in another order": _each(lambda rows: rows[::-1].copy(), *_BY_ROW),
     "less padding": _at(lambda rows: np.s_[-1, : 2 * (rows.shape[1] > 8)], np.zeros_like, "attention_mask", "mask"),
     "more rows": _each(lambda rows: rows[: max(len(rows) - 1, 1)], *_BY_ROW),
-    "a gain that was not zero": _each(lambda _: 0.0, "gain_k", "gain_v", "alpha"),
 }
+# Changes add up, and no other would show at zero strength, so this one comes last.
+_OFF: dict[str, Change] = {"a gain that was not zero": _each(lambda _: 0.0, "gain_k", "gain_v", "alpha")}
 _HIGHLIGHTED = _STEERED | {
     "another gain_v": _each(lambda gain: gain + 0.7, "gain_v"),
     "its highlights in another order": _at(lambda mask: np.s_[:, 3:-3], lambda inner: inner[:, ::-1], "mask"),
@@ -85,19 +86,21 @@ _HIGHLIGHTED = _STEERED | {
     "other layers": _each(lambda layers: [0] if layers != [0] else [-1], "layers"),
 }
 CHANGES: dict[str, dict[str, Change]] = {
-    "prism_logits": _HIGHLIGHTED,
-    "prism_generate": _HIGHLIGHTED,
+    "prism_logits": _HIGHLIGHTED | _OFF,
+    "prism_generate": _HIGHLIGHTED | _OFF,
     "ccs_logits": _STEERED
     | {
         "another vector": _at(np.s_[-8:], np.negative, "vector"),
         "two entries of the vector in another order": _each(_swap_middle, "vector"),
         "another layer": _each(lambda layer: 0 if layer else -1, "layer"),
+        **_OFF,
     },
     "vector_logits": _STEERED
     | {
         "another vector": _at(np.s_[-1, -8:], np.negative, "vectors"),
         "its layers in another order": _each(lambda layers: layers[::-1], "layers"),
         "more layers": _each(lambda each: each[-1:], "layers", "vectors"),
+        **_OFF,
     },
     "span_mask": {
         "other spans": _each(lambda rows: [[[0, 2], *spans[1:]] for spans in rows], "spans"),

@@ -91,7 +91,7 @@ def test_a_model_that_no_check_used_is_not_passed(verify, numpy_port, tmp_path):
     [
         ("prism_edt = prism_edit; del prism_edit", 2, "did you mean prism_edit?"),
         ("ccsAdd = ccs_add; del ccs_add", 2, "did you mean ccs_add?"),
-        ("precison = 'float16'", 0, "did you mean precision?"),
+        ("precison = 'float16'; del precision", 0, "did you mean precision?"),
         ("prism_fit_one = prism_fit", 0, "PASSED"),
     ],
 )

@@ -137,7 +137,7 @@ SITES = {
 def wrong_sites(family):
     key, value = SITES[family]
     yield from [(value, value), (key, key), (value, key)]
-    yield key, (value[0], lambda output: value[1](output).flatten(2).unflatten(-1, (32, 2)).mT)
+    yield key, (value[0], lambda output: output[..., -64:].unflatten(-1, (32, 2)).mT)
     if "norm" in key[0]:
         yield ("self_attn.k_proj", flat), value
     if key[0] == value[0]:
