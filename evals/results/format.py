@@ -1,16 +1,17 @@
-"""`results.json`."""
+"""`results.json`, and the lines of the files beside it. The first release wrote no field that has a default."""
 
 import math
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, FiniteFloat, model_validator
+from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, PlainSerializer, model_validator
 
 from steering.io.documents import Document
 
-FILE, BASELINE = "results.json", "vanilla"
+FILE, PROMPTS, SAMPLES, BASELINE = "results.json", "prompts.jsonl", "samples.jsonl", "vanilla"
 
-Origin = Literal["paper", "ours", "tuned", "untuned", "given"]
+Origin = Literal["paper", "ours", "tuned", "untuned", "given", "saved"]
 Scores = dict[str, dict[str, float]]  # By metric, then by case.
 
 
@@ -54,11 +55,13 @@ class DataUsed(BaseModel):
     prompts_hash: str
     cases: int
     notes: list[str]
+    revision: int = 1  # Of the task's prompts and scoring. Results of two revisions are not comparable.
 
 
 class Trial(BaseModel):
     settings: dict[str, Any]
     score: float
+    margin: float | None = None  # The smooth score that breaks ties.
 
 
 class SettingsUsed(BaseModel):
@@ -67,6 +70,42 @@ class SettingsUsed(BaseModel):
     given: list[str]
     inputs: dict[str, Any]
     trials: list[Trial]
+    notes: list[str] = []
+    control_of: str | None = None  # The method that this one is a control for.
+
+
+class Run(BaseModel):
+    date: Annotated[AwareDatetime, PlainSerializer(datetime.isoformat, return_type=str)]
+    command: str
+    commit: str | None = None  # Of the repository that the command ran in.
+    dirty: bool = False  # Whether that repository's tracked files had changes.
+
+
+class Cost(BaseModel):
+    """Of answering the test prompts, without learning and tuning."""
+
+    seconds: FiniteFloat
+    peak_bytes: int | None = None
+
+
+class Point(BaseModel):
+    """A method at one strength: what it gains on the task, and what it does to unrelated text."""
+
+    strength: FiniteFloat  # As a multiple of the row's own.
+    settings: dict[str, Any]  # Those that the strength moves.
+    effect: Estimate  # The task's main metric, on the first test cases.
+    kl: FiniteFloat  # From the unsteered model, in nats a token.
+    perplexity: FiniteFloat  # For each token.
+    best: bool = False  # No point of any method on this task has both a better effect and a lower KL.
+
+
+class Sweep(BaseModel):
+    """Rows that differ only in the swept settings."""
+
+    task: str
+    method: str
+    settings: list[str]
+    labels: list[str]  # The `method` of each row. Its values are in the results' `settings`.
 
 
 class Sample(BaseModel):
@@ -79,8 +118,25 @@ class Sample(BaseModel):
     responses: list[float | str] = []
 
 
+class SampleLine(Sample):
+    """A line of `samples.jsonl`."""
+
+    task: str
+    method: str
+
+
+class PromptLine(BaseModel):
+    """A line of `prompts.jsonl`. Its `task` and `id` are those of its samples."""
+
+    task: str
+    id: str
+    prompt: str
+    spans: list[tuple[int, int]]
+    target: str
+
+
 class Results(Document):
-    """A run of `steering bench`. `settings` and `scores` go by task, then by method."""
+    """One model's run of `steering bench`. `settings`, `scores`, `costs` and `tradeoffs` go by task, then by method."""
 
     format: Literal["steering-results"] = "steering-results"
     version: int = 1
@@ -91,6 +147,11 @@ class Results(Document):
     settings: dict[str, dict[str, SettingsUsed]]
     rows: list[Row] = Field(min_length=1)
     scores: dict[str, dict[str, Scores]]
+    chat: bool = False
+    run: Run | None = None
+    costs: dict[str, dict[str, Cost]] = {}
+    tradeoffs: dict[str, dict[str, list[Point]]] = {}
+    sweeps: list[Sweep] = []
 
     remedy = "run `steering bench` again"
 
@@ -101,6 +162,14 @@ class Results(Document):
 
     def scores_of(self, row: Row) -> dict[str, float]:
         return self.scores.get(row.task, {}).get(row.method, {}).get(row.metric, {})
+
+    def overhead(self, task: str, method: str) -> tuple[float | None, float | None]:
+        """A method's time and peak memory as multiples of the baseline's, where both are known."""
+        own, plain = (self.costs.get(task, {}).get(name) for name in (method, BASELINE))
+        if not (own and plain):
+            return None, None
+        time = own.seconds / plain.seconds if plain.seconds else None
+        return time, own.peak_bytes / plain.peak_bytes if own.peak_bytes and plain.peak_bytes else None
 
     @model_validator(mode="after")
     def _rows_follow_from_scores(self) -> Self:
