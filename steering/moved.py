@@ -9,7 +9,7 @@ MOVED = {
     "steering.evals.speedup": "steering.evals.harness.speedup",
     "steering.regression.kernel_cases": "steering.regression.kernels.cases",
     "steering.regression.kernel_compilation": "steering.regression.kernels.compilation",
-    "steering.regression.model_cases": "steering.regression.model.prompts",
+    "steering.regression.model_cases": "steering.regression.model.cases.prompts",
     "steering.regression.test_model_reading": "steering.regression.model.test_reading",
     "steering.regression.test_model_steering": "steering.regression.model.test_steering",
     "steering.regression.test_kernel_compilation": "steering.regression.kernels.test_compilation",

@@ -11,12 +11,12 @@ from steering.checks.check import NotCovered
 from steering.checks.comparison import Comparison
 from steering.ports import Port, PortDeclined, PortError, PortLost, PortRaised, PortStarved
 
-from .changes import CHANGES, FLAWS, UNSUPPORTED
-from .checkpoints import TEMPLATES, TOKENIZERS
-from .prompts import Added, Arguments, Called, Fixed, Generated, Highlighted, Prompts
+from .cases.changes import CHANGES, FLAWS, UNSUPPORTED
+from .cases.checkpoints import TEMPLATES, TOKENIZERS
+from .cases.prompts import Added, Arguments, Called, Fixed, Generated, Highlighted, Prompts
+from .cases.texts import Learned, Pooled, Spans
 from .read import judge_ccs_learning, judge_prism_learning, judge_spans, middle_discriminability
 from .steered import judge_steered, unsteered_probe
-from .texts import Learned, Pooled, Spans
 
 if TYPE_CHECKING:
     from .oracle import Oracle

@@ -11,7 +11,7 @@ from steering.checks.comparison import Comparison
 from steering.ports import Port
 
 from .calls import judge
-from .prompts import Called
+from .cases.prompts import Called
 
 
 def searched(

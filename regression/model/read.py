@@ -17,7 +17,7 @@ from steering.numerics.precision import EPS32, EPSILON
 from steering.ports import Port, PortError, PortRaised
 from steering.ports.plain_texts import LostSpan, PlainAnswers, PlainSpans
 
-from .prompts import Arguments
+from .cases.prompts import Arguments
 from .steered import CAP_FACTOR, NOISE_FACTOR, unsteered_probe
 
 if TYPE_CHECKING:

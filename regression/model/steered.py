@@ -11,7 +11,7 @@ from steering.checks.comparison import Comparison, close
 from steering.numerics.precision import EPS32, EPSILON
 from steering.ports import Port, PortError
 
-from .prompts import Added, Arguments, Fixed, Generated, Highlighted
+from .cases.prompts import Added, Arguments, Fixed, Generated, Highlighted
 
 if TYPE_CHECKING:
     from .oracle import Oracle, Row, Steering

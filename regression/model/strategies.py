@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from steering.ports.declarations import FAMILIES
 
 from .calls import ANOTHER_MODEL, FIRST_AGAIN, OTHER_CALLS, REFUSED_CALLS
-from .changes import CHANGES
-from .checkpoints import TEMPLATES
-from .prompts import BLOCKS, LAYERS, MARKS, PROJECTORS, TOKENS, Added, Called, Fixed, Highlighted
-from .texts import ORDERS, PROMPTS, REPEATS, TRAPS, Learned, Pooled, Spans
+from .cases.changes import CHANGES
+from .cases.checkpoints import TEMPLATES
+from .cases.prompts import BLOCKS, LAYERS, MARKS, PROJECTORS, TOKENS, Added, Called, Fixed, Highlighted
+from .cases.texts import ORDERS, PROMPTS, REPEATS, TRAPS, Learned, Pooled, Spans
 
 Dials = dict[str, st.SearchStrategy[Any]]
 

@@ -3,8 +3,8 @@
 from steering.checks.scenario import EACH
 
 from .calls import ANOTHER_MODEL
+from .cases.prompts import Fixed
 from .checks import searched
-from .prompts import Fixed
 from .strategies import BATCH, cases, one_of, sequences, sizes
 from .test_steering import RAGGED, SHAPES
 

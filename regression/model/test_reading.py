@@ -2,12 +2,12 @@
 
 from steering.checks.scenario import EACH
 
-from .checkpoints import TEMPLATES, TOKENIZERS
+from .cases.checkpoints import TEMPLATES, TOKENIZERS
+from .cases.prompts import BLOCKS
+from .cases.texts import LOST, ORDERS, PROMPTS, TRAPS, Learned, Pooled, Spans
 from .checks import searched
-from .prompts import BLOCKS
 from .strategies import CHAT, SPAN_BATCH, cases
 from .test_steering import DEEPER, SHAPES
-from .texts import LOST, ORDERS, PROMPTS, TRAPS, Learned, Pooled, Spans
 
 
 def each_text(**how: object) -> list[Spans]:

@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from .calls import ANOTHER_MODEL, FIRST_AGAIN, OTHER_CALLS, REFUSED_CALLS
-from .changes import CHANGES
+from .cases.changes import CHANGES
+from .cases.prompts import Added, Called, Generated, Highlighted, Prompts
+from .cases.texts import PROMPTS, Learned, Pooled, Spans
 from .checks import searched
-from .prompts import Added, Called, Generated, Highlighted, Prompts
 from .strategies import cases, sequences
-from .texts import PROMPTS, Learned, Pooled, Spans
 
 
 def in_sequence(id: str, subject: str, case: Called) -> Any:

@@ -13,9 +13,9 @@ from steering.checks.scenario import EACH, dial
 from steering.ports import Port
 
 from .calls import judge
-from .changes import BAD_INPUT
+from .cases.changes import BAD_INPUT
+from .cases.prompts import LAYERS, MARKS, PROJECTORS, TOKENS, Added, Generated, Highlighted
 from .checks import searched
-from .prompts import LAYERS, MARKS, PROJECTORS, TOKENS, Added, Generated, Highlighted
 from .read import refuses
 from .strategies import BATCH, LAYER, SHAPE, VALUES, cases, one_of, rarely, sizes
 

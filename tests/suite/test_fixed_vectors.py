@@ -3,7 +3,7 @@ import numpy as np
 from steering.faults import as_port
 from steering.faults.vector_wiring import FixedVectorDropsFirstLayer, VectorWiring
 from steering.ports import Port, wire
-from steering.regression.model.prompts import Fixed
+from steering.regression.model.cases.prompts import Fixed
 from steering.regression.model.test_fixed_vectors import test_vector_steering as steering_test
 
 

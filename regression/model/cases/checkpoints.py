@@ -15,7 +15,7 @@ from steering.ports import Port
 from steering.ports.declarations import FAMILIES
 
 if TYPE_CHECKING:
-    from .oracle import Oracle
+    from ..oracle import Oracle
 
 _TURN = "{% for message in messages %}{{ message.role }}: CONTENT{{ eos_token }}\n{% endfor %}"
 _REPLY = "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -179,7 +179,7 @@ def nearest(size: int, allowed: Collection[int] | None) -> int:
 def _real(name: str) -> "Oracle":
     from steering.models.loading import load_model
 
-    from .oracle import Oracle
+    from ..oracle import Oracle
 
     return Oracle(name, *load_model(name, dtype="float32"))
 
@@ -198,7 +198,7 @@ def _tiny(design: OnModel) -> "Oracle":
     from steering.models.survey import miniature
     from steering.models.tiny import save_model, tiny_model, tiny_tokenizer
 
-    from .oracle import Oracle
+    from ..oracle import Oracle
 
     if usual := design.family in FAMILIES:
         network = tiny_model(design.family, design.weights, **design.settings())

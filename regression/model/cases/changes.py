@@ -13,7 +13,7 @@ from steering.checks.check import NotCovered
 from .prompts import Arguments
 
 if TYPE_CHECKING:
-    from .oracle import Oracle
+    from ..oracle import Oracle
 
 Change = Callable[[Arguments], Arguments]
 Flaw = Callable[[Arguments, "Oracle"], Arguments]

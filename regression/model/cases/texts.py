@@ -12,7 +12,7 @@ from .checkpoints import nearest
 from .prompts import BLOCKS, Arguments, Called, block_number
 
 if TYPE_CHECKING:
-    from .oracle import Oracle
+    from ..oracle import Oracle
 
 # Each is one token with its space, in the tiny tokenizer as in real ones.
 _WORDS = "the cat dog sat on mat an and in is of to at it he she was lives left has moved with from by for"

@@ -12,7 +12,7 @@ from steering.ports import Port
 from .checkpoints import OnModel, nearest
 
 if TYPE_CHECKING:
-    from .oracle import Oracle
+    from ..oracle import Oracle
 
 Arguments = dict[str, Any]
 
