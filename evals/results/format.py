@@ -56,6 +56,7 @@ class DataUsed(BaseModel):
     cases: int
     notes: list[str]
     revision: int = 1  # Of the task's prompts and scoring. Results of two revisions are not comparable.
+    changes: list[str] = []  # What each revision after the first changed.
 
 
 class Trial(BaseModel):
@@ -116,6 +117,7 @@ class Sample(BaseModel):
     output: str = ""
     metrics: dict[str, float]
     responses: list[float | str] = []
+    margin: float | None = None  # A smooth score, such as the right answer's log-likelihood less the best wrong one's.
 
 
 class SampleLine(Sample):
@@ -149,9 +151,9 @@ class Results(Document):
     scores: dict[str, dict[str, Scores]]
     chat: bool = False
     run: Run | None = None
-    costs: dict[str, dict[str, Cost]] = {}
-    tradeoffs: dict[str, dict[str, list[Point]]] = {}
-    sweeps: list[Sweep] = []
+    costs: dict[str, dict[str, Cost]] = Field(default_factory=dict)
+    tradeoffs: dict[str, dict[str, list[Point]]] = Field(default_factory=dict)
+    sweeps: list[Sweep] = Field(default_factory=list)
 
     remedy = "run `steering bench` again"
 

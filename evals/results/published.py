@@ -23,7 +23,8 @@ def known_settings(model: str, task: str, method: str) -> tuple[Origin, dict[str
     """Where they come from, and the settings."""
     for row in _rows("paper-settings.csv", model, task):
         if row["method"] == method:
-            return "paper", {name: float(value) for name, value in list(row.items())[3:] if value}
+            values = list(row.items())[3:]
+            return "paper", {name: value if name == "layers" else float(value) for name, value in values if value}
     for known, tasks in json.loads((DATA / "tuned-settings.json").read_text(encoding="utf-8")).items():
         if _is(model, known) and method in tasks.get(task, {}):
             return "ours", tasks[task][method]
