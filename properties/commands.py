@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 from steering.cli.verdicts import HtmlPath, JsonPath, JunitPath, MarkdownPath, Require, conclude
 from steering.errors import SteeringError
+from steering.io.outputs import check_outputs
 
 
 def vectors(
@@ -22,8 +23,11 @@ def vectors(
     if not judge and any((require, json, junit, markdown, html)):
         raise SteeringError("there is no verdict to report when writing vectors; add --judge OUTPUTS")
 
-    from .vectors import judge_outputs, write_vectors
+    from .vectors import CASES, judge_outputs, write_vectors
 
     if judge:
+        cases = [path for place in (folder, judge) for function in CASES for path in place.glob(f"{function}-*.json")]
+        check_outputs([json, junit, markdown, html], [folder / "index.json", *cases])
         conclude(judge_outputs(folder, judge, require=require), json=json, junit=junit, markdown=markdown, html=html)
+    check_outputs([folder / "index.json"])
     print(f"wrote {write_vectors(folder, profile, precision)} vectors to {folder}")

@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from steering.cli.options import Device, Dtype
 from steering.errors import SteeringError, SteeringWarning
+from steering.io.outputs import check_outputs
 
 PARTS = ("kernels", "latency", "hooks", "decoding", "learning")
 
@@ -30,6 +31,7 @@ def speed(
         raise SteeringError(f"--only has no part {unknown[0]!r}; use some of {','.join(PARTS)}")
     if not math.isfinite(tolerance):
         raise SteeringError(f"--tolerance is {tolerance}; give a finite number")
+    check_outputs([json], [data, compare], [model])
 
     from .speed.figures import SpeedRun
     from .speed.report import report
@@ -61,6 +63,7 @@ def models(
     """Write the tiny models of the pinned whole-model cases, as folders and as GGUF."""
     if port and command:
         raise SteeringError("give either --port or --exec, not both")
+    target = folder.absolute()  # The port may change the working folder.
 
     from transformers.utils.logging import disable_progress_bar
 
@@ -74,5 +77,5 @@ def models(
         ports = [load_port(port) if port else start_port(str(command), 20.0)]
         ports[0].close()  # Only its declarations are needed.
     disable_progress_bar()
-    written, converted = write_models(folder, ports)
+    written, converted = write_models(target, ports)
     print(f"Wrote {written} model folders in {folder}, and GGUF files for {converted} of them")

@@ -4,9 +4,12 @@ import dataclasses
 import gc
 import os
 import platform
+import shlex
+import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -17,6 +20,7 @@ from pathlib import Path
 import pytest
 
 from ..errors import SteeringError, needs_full_install
+from ..io.outputs import check_outputs
 from ..ports import Port, PortStarved, load_port, start_port
 from ..ports.loading import REFERENCE
 from ..ports.process import TIMEOUT
@@ -37,7 +41,7 @@ VERDICT = "steering::verdict"
 
 @dataclass
 class Options:
-    """Each is also a pytest option, with dashes for underscores."""
+    """Each is also a pytest option, as in `--steering-exec-timeout`."""
 
     port: str | None = None
     exec: str | None = None
@@ -50,6 +54,14 @@ class Options:
     require: bool = False
     require_gpu: bool = False
     expected_failures: str | None = None
+
+    def check_outputs(self, reports: Iterable[Path | None]) -> None:
+        words: list[str] = []
+        with suppress(ValueError):  # Starting the port will say what is wrong with its command.
+            words = shlex.split(self.exec or "")
+        named = [self.port, (self.port or "").rpartition(":")[0], self.expected_failures, *map(shutil.which, words[:1])]
+        named += [*words, *(word.partition("=")[2] for word in words)]
+        check_outputs(reports, filter(os.path.isfile, filter(None, named)), [self.model])
 
 
 def versions() -> dict[str, str]:
@@ -91,16 +103,22 @@ class Run:
             load_config(options.model)
         if options.kernels and not _gpu_name():
             os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as the port defines its kernels.
+        # The port may change the working folder.
+        home = Path.cwd()
+        model = str(home / options.model) if options.model and Path(options.model).is_dir() else options.model
         if only_reports and options.port is options.exec is None:
             port = Port(REFERENCE, {})  # Its imports would keep the workers waiting.
         elif options.exec is None:
             port = load_port(options.port or REFERENCE)
         else:
             port = start_port(options.exec, options.exec_timeout)
-        self.port = dataclasses.replace(port, model=options.model)
+        if only_reports:
+            os.chdir(home)  # The workers start here, and open the port by the same name.
+        self.port = dataclasses.replace(port, model=model)
         self.investigation = Investigation(self.port)
         self.verdict = Verdict(
-            **{name: getattr(self.port, name) for name in ("profile", "precision", "warnings", "model")},
+            **{name: getattr(self.port, name) for name in ("profile", "precision", "warnings")},
+            model=options.model,
             port=port.name,
             seed=options.seed,
             depth="deep" if options.deep else "default",

@@ -41,4 +41,4 @@ def verify(run: Run, *, workers: str = "0", fail_fast: bool = False) -> Verdict:
 def _flags(run: Run) -> list[str]:
     """The options again, for xdist's workers, each of which opens the port for itself."""
     options = {name.replace("_", "-"): value for name, value in dataclasses.asdict(run.options).items() if value}
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    return [f"--steering-{name}" + f"={value}" * (value is not True) for name, value in options.items()]

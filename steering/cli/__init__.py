@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import SteeringError, SteeringWarning, needs_full_install
+from ..io.outputs import fresh_reports
 from ..supervisor import leave, supervise
 from .export import export
 from .generate import generate
@@ -58,9 +59,13 @@ def main() -> None:
         f"warning: {message}\n" if category is SteeringWarning else format_other(message, category, *place)
     )
     try:
-        app()
+        with fresh_reports(sys.argv[1:]):
+            app()
     except SteeringError as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(2)
+    except MemoryError:
+        print("error: there is not enough memory; use less data or a smaller model", file=sys.stderr)
         sys.exit(2)
     except ModuleNotFoundError as error:
         if not (advice := needs_full_install(error)):

@@ -8,7 +8,7 @@ import typer
 
 from ..errors import SteeringError
 from ..io.files import write_text
-from .export import refuse_to_overwrite
+from ..io.outputs import check_outputs
 from .verdicts import HtmlPath, JsonPath
 
 
@@ -29,6 +29,7 @@ def inspect(
     from rich.console import Console
 
     from ..artifacts.audit.file import open_file
+    from ..artifacts.authors import other_half
     from ..artifacts.compare.files import compare
     from ..artifacts.inspection import Inspection
     from ..models.loading import load_config
@@ -36,7 +37,7 @@ def inspect(
     from ..reports.inspection.text import inspection_text
 
     paths = [file, other] if other else [file]
-    refuse_to_overwrite(paths, [path for path in (html, json) if path])
+    check_outputs([html, json], [*paths, *map(other_half, paths)], [model])
     files, place = [open_file(path) for path in paths], None
     if head is not None:
         numbers = re.fullmatch(r"\s*(-?\d{1,9})\s*,\s*(\d{1,9})\s*", head)

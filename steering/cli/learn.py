@@ -1,8 +1,6 @@
 """`steering learn`."""
 
-import os
 import warnings
-from contextlib import suppress
 from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .. import methods
-from ..errors import SteeringError, SteeringWarning
+from ..errors import SteeringWarning
+from ..io.outputs import check_outputs
 from .options import Device, Dtype, Model, with_options
 
 if TYPE_CHECKING:
@@ -33,8 +32,8 @@ def _command(learning: "type[Learning]") -> Any:
         from ..models.loading import load_config, load_model
         from ..models.sharding import launched
 
+        check_outputs([out], [each for each in options.values() if isinstance(each, Path)], [model])
         learner = learning.parse(options).learner(load_config(model))
-        _check_writable(out)
         with launched() as processes, warnings.catch_warnings():
             if not processes.is_first:
                 warnings.simplefilter("ignore", SteeringWarning)
@@ -48,11 +47,3 @@ def _command(learning: "type[Learning]") -> Any:
         for name, field in learning.model_fields.items()
     }
     return with_options(command, options)
-
-
-def _check_writable(out: Path) -> None:
-    with suppress(OSError):
-        folder = next((parent for parent in out.absolute().parents if parent.exists()), out)
-        if not out.is_dir() and folder.is_dir() and os.access(folder, os.W_OK):
-            return
-    raise SteeringError(f"cannot write {out}; name a file in a folder that you may write to")

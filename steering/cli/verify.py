@@ -1,6 +1,7 @@
 import os
 import sys
 from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -39,7 +40,7 @@ def verify(
     """Check an implementation of Prism-Δ or CCS."""
     if workers is None:  # Another port may hold a GPU or a large model, so only our own is opened twice unasked.
         whole_reference = port is command is model is None and not (select or fail_fast or kernels or require_gpu)
-        workers = "2" if whole_reference and (os.cpu_count() or 1) > 1 else "0"
+        workers = "2" if whole_reference and (os.cpu_count() or 1) > 1 and find_spec("torch") else "0"
     if workers != "auto" and not workers.isdecimal():
         raise SteeringError(f"-n takes a number of processes or auto, not {workers!r}")
     # The matrices are small: more threads gain nothing, and NumPy's and torch's would fight over the cores.
@@ -52,12 +53,11 @@ def verify(
     # The port may change the working folder.
     given = {"json": json, "junit": junit, "markdown": markdown, "html": html}
     paths = {name: path and path.absolute() for name, path in given.items()}
-    run = Run(
-        Options(
-            port, command, exec_timeout, model, seed, deep, selected, kernels, require, require_gpu, expected_failures
-        ),
-        only_reports=workers != "0",
+    options = Options(
+        port, command, exec_timeout, model, seed, deep, selected, kernels, require, require_gpu, expected_failures
     )
+    options.check_outputs(given.values())
+    run = Run(options, only_reports=workers != "0")
 
     def show_progress(so_far: "Verdict") -> None:
         leave(partial(report_cut_short, so_far, paths))

@@ -2,11 +2,16 @@
 
 import gzip
 import json
+import os
 import re
 import secrets
+import shutil
+import stat
+import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,9 +37,11 @@ def read_text(path: Path) -> str:
         if path.stat().st_size > MAX_BYTES:
             raise too_large
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise too_large
+            content = bytearray()
+            while piece := file.read(1 << 20):  # One large read would reserve its full size first.
+                content += piece
+                if len(content) > MAX_BYTES:
+                    raise too_large
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise SteeringError(
@@ -109,17 +116,59 @@ def _check_nesting(value: Any, depth: int = 1) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` if the block ends well, so that a file is written whole or not at all."""
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    """A scratch path whose content goes to `path` if the block ends well, so that it is written whole or not at all.
+
+    A symbolic link is followed, a file keeps its mode, and a pipe or device stays what it is.
+    """
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with _streamed(path) if is_stream(path) else _renamed(Path(os.path.realpath(path))) as scratch:
             yield scratch
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
     except OSError as error:
         raise SteeringError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def is_stream(path: Path) -> bool:
+    with suppress(OSError):
+        return stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR) or _descriptor(path) is not None
+    return False
+
+
+def _descriptor(path: Path) -> int | None:
+    """The open descriptor that a path such as /dev/stdout stands for. The shell may have pointed it at a file."""
+    named = [int(path.name)] if path.name.isdecimal() and path.parent.name == "fd" else []
+    for descriptor in (*named, 1, 2):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return descriptor
+    return None
+
+
+@contextmanager
+def _streamed(path: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield (scratch := Path(folder, path.name))
+        sys.stdout.flush()
+        descriptor = _descriptor(path)
+        with scratch.open("rb") as content, open(path if descriptor is None else os.dup(descriptor), "wb") as stream:  # noqa: PTH123
+            shutil.copyfileobj(content, stream)
+
+
+@contextmanager
+def _renamed(path: Path) -> Iterator[Path]:
+    scratch = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    earlier = path.stat() if os.path.lexists(path) else None  # It raises on a loop of links.
+    try:
+        if earlier:
+            scratch.touch(0o600)
+        yield scratch
+        if earlier:
+            with suppress(OSError, AttributeError):  # Not every user or system may give a file away.
+                os.chown(scratch, earlier.st_uid, earlier.st_gid)
+            scratch.chmod(stat.S_IMODE(earlier.st_mode))
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
