@@ -23,6 +23,7 @@ class Estimate(BaseModel):
     n: int
     low: float | None = None
     high: float | None = None
+    p: float | None = Field(None, exclude_if=lambda p: p is None)  # Of a difference, corrected over the whole run.
 
 
 class Row(Estimate, validate_by_name=True):
@@ -33,6 +34,7 @@ class Row(Estimate, validate_by_name=True):
     metric: str
     is_fraction: bool = Field(alias="share")
     difference: Estimate | None  # From the baseline, on the same cases.
+    differences: dict[str, Estimate] = Field(default_factory=dict, exclude_if=lambda others: not others)  # By method.
     paper: float | None
     lower_is_better: bool = Field(False, exclude_if=lambda lower: not lower)
 
