@@ -53,9 +53,7 @@ def pytest_configure(config: pytest.Config) -> None:
         options = Options(**{each.name: config.getoption(f"steering_{each.name}") for each in _OPTIONS.values()})
         junit = config.getoption("xmlpath", None)
         options.kernels |= "kernel" in config.option.keyword
-        has_workers = (
-            config.getoption("dist", "no") != "no" and config.getoption("tx") and not config.option.collectonly
-        )
+        has_workers = config.getoption("dist", "no") != "no" and config.getoption("tx")
         try:
             options.check_outputs([junit and Path(junit)])
             config.pluginmanager.register(Run(options, only_reports=bool(has_workers)), RUN)

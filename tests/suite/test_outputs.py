@@ -73,12 +73,12 @@ def test_a_report_that_cannot_be_written_is_met_before_the_checks(cli):
 
 def test_learning_overwrites_neither_its_data_nor_its_model(cli, model):
     Path("texts.csv").write_text("text,label\n" + "".join(f"a {n} b,x\nc {n} d,y\n" for n in range(20)))
-    learn = ["learn", "ccs", "--model", model, "--data", "texts.csv", "--target", "x", "--k", "2", "--out"]
+    learn = ["learn", "ccs", "--model", model, "--data", "texts.csv", "--target", "x", "--k=2", "--r=0.5", "--out"]
+    artifact, config = model / "ccs.safetensors", model / "config.json"
     for kept in ("texts.csv", model / "model.safetensors", model / "tokenizer.json"):
         assert_refused(cli, kept, *learn, kept)
     for _ in range(2):  # An artifact may be kept beside the weights, and learned again.
-        assert cli(*learn, artifact := model / "ccs.safetensors").returncode == 0
-    config = model / "config.json"
+        assert cli(*learn, artifact).returncode == 0
     assert_refused(cli, config, "inspect", artifact, "--model", model, "--json", config)
     assert_refused(cli, config, "export", artifact, "--model", model, "--format", "gguf", "--out", config)
 
@@ -127,16 +127,14 @@ def test_links_pipes_and_modes_are_kept(cli):
     Path("link.json").symlink_to("real.json")
     os.mkfifo("pipe.md")
     reader = os.open("pipe.md", os.O_RDONLY | os.O_NONBLOCK)
-    Path("private.xml").touch()
-    Path("private.xml").chmod(0o640)
+    Path("own.xml").touch()
+    Path("own.xml").chmod(0o640)
     for _ in range(2):  # The second run withdraws the first one's reports.
-        done = cli(
-            "verify", "port.py", *QUICK, "--json", "link.json", "--markdown", "pipe.md", "--junit", "private.xml"
-        )
+        done = cli("verify", "port.py", *QUICK, "--json", "link.json", "--markdown", "pipe.md", "--junit", "own.xml")
         assert done.returncode == 0
         assert Path("link.json").is_symlink() and json.loads(Path("real.json").read_text())["passed"]
         assert Path("pipe.md").is_fifo() and os.read(reader, 1 << 16).startswith(b"# port.py passed")
-        assert stat.S_IMODE(Path("private.xml").stat().st_mode) == 0o640
+        assert stat.S_IMODE(Path("own.xml").stat().st_mode) == 0o640
     os.close(reader)
 
 
