@@ -30,7 +30,8 @@ app.command()(export)
 app.command()(schema)
 app.command()(sites)
 for entry in entry_points(group="steering.commands"):
-    app.command(entry.name)(entry.load())
+    function = entry.load()
+    app.command(entry.name, cls=getattr(function, "cls", None))(function)
 
 
 def _show_version(wanted: bool) -> None:
