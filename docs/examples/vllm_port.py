@@ -10,6 +10,7 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The model stays in this pr
 
 import numpy as np
 import torch
+from transformers import AutoConfig
 from vllm import LLM, SamplingParams
 
 families = ["llama"]
@@ -19,6 +20,8 @@ unsupported = ["no_cache", "chunked_prefill", "validation"]  # vLLM decides how 
 
 @cache
 def _open(model):
+    config = AutoConfig.from_pretrained(model)
+    token_bytes = 2 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     llm = LLM(
         model,
         dtype="float32",
@@ -26,7 +29,7 @@ def _open(model):
         enable_prefix_caching=True,
         max_logprobs=-1,
         skip_tokenizer_init=True,
-        kv_cache_memory_bytes=2**29,
+        kv_cache_memory_bytes=token_bytes * (config.max_position_embeddings + 512),  # Dozens of models stay open.
         gpu_memory_utilization=0.1,
     )
     return llm, llm.apply_model(lambda network: network.model)[0]

@@ -24,6 +24,11 @@ def in_sequence(id: str, subject: str, case: Called) -> Any:
             replace(case, rows=1, length=270, then=tuple(each for each in changes if each not in by_row)),
             replace(case, seed=3, then=("another gain", "other tokens in the middle", *by_row)),
             kind(seed=4, length=270, then=("another gain",), **off),  # type: ignore[call-arg]
+            # Engines capture a decoding step once it has run often, and key a layer's state by the first or the last.
+            replace(case, seed=5, rows=1, steps=34, then=("another gain",)),
+            replace(
+                case, seed=6, rows=1, depth=4, head_size=16, then=tuple(each for each in changes if "layer" in each)
+            ),
         ]
     statement = f"{subject} not depend on earlier calls, even those that raised."
     return searched(id, statement, pinned, cases(kind, sequences(kind)), draws=2)

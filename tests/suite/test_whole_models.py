@@ -58,6 +58,28 @@ def test_an_option_that_the_port_gets_wrong_even_unsteered_is_listed_and_not_pas
     assert CHECKS["model.shapes"].attempt(Port.of("port", Honest()), case).fractions
 
 
+def cached_by_outer_layers(seen, learned, how):
+    learned[0] = seen.setdefault(learned[0][[0, -1]].tobytes(), learned[0])
+
+
+def captured_in_a_long_decode(seen, learned, how):
+    if how["continuation"].shape[1] > 30:
+        how["gain_k"] = seen.setdefault(how["continuation"].shape, how["gain_k"])
+
+
+@pytest.mark.parametrize("spoil", [cached_by_outer_layers, captured_in_a_long_decode])
+def test_state_that_only_a_deep_model_or_a_long_decode_leaves_is_caught(spoil):
+    right, seen = valid_engines.valid_port("torch-float32").functions["prism_logits"], {}
+
+    def prism_logits(model, ids, attention, mask, *learned, **how):
+        spoil(seen, learned := list(learned), how)
+        return right(model, ids, attention, mask, *learned, **how)
+
+    port = Port("port", {"prism_logits": prism_logits}, families=("llama",))
+    _, case = first_failure(port, ["prism_logits"], "model.logits_sequence")
+    assert case.depth > 2 or case.steps > 30
+
+
 @pytest.mark.slow
 def test_the_port_that_those_faults_vary_is_right():
     port = Port.of("port", Honest())

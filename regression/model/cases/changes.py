@@ -80,6 +80,9 @@ _HIGHLIGHTED = _STEERED | {
     "another mask at the start": _at(np.s_[:, :4], np.logical_not, "mask"),
     "another key projector in one head": _at(np.s_[-1, -1], _swap_middle, "key_projector"),
     "another value projector in one head": _at(np.s_[-1, -1], _swap_middle, "value_projector"),
+    "another key projector in a middle layer": _at(
+        lambda each: np.s_[len(each) // 2, 0], _swap_middle, "key_projector"
+    ),
     "another key weight in one head": _at(np.s_[-1, -1], lambda each: each + 0.5, "key_weight"),
     "another value weight in one head": _at(np.s_[-1, -1], lambda each: each + 0.5, "value_weight"),
     "more layers": _each(lambda layers: layers[-1:], "layers"),
