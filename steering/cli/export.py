@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import SteeringError
+from ..io.outputs import check_outputs
 
 
 class Format(StrEnum):
@@ -32,19 +32,15 @@ def export(
     ] = None,
 ) -> None:
     """Write an artifact for llama.cpp, lm-eval or the authors' code."""
+    from ..artifacts.authors import other_half
     from ..artifacts.exports import export
     from ..artifacts.loading import load
     from ..reports.text import printable
 
-    refuse_to_overwrite([file], [out])
+    artifact = load(file)
+    own_model = getattr(artifact.provenance, "model", None)
+    outputs = [out, other_half(out) if artifact.kind == "seka" else None]
+    check_outputs(outputs, [file, other_half(file)], [model, own_model])
     given = {"alpha": alpha, "keys_only": keys_only or None, "model": model}
     options = {name: value for name, value in given.items() if value is not None}
-    print(printable("\n".join(export(load(file), format, out, **options))))
-
-
-def refuse_to_overwrite(inputs: list[Path], outputs: list[Path]) -> None:
-    taken = [path.resolve() for path in inputs]
-    for path in outputs:
-        if path.resolve() in taken:
-            raise SteeringError(f"{path} is named twice, and would be overwritten; write to another file")
-        taken.append(path.resolve())
+    print(printable("\n".join(export(artifact, format, out, **options))))

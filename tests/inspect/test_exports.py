@@ -90,7 +90,6 @@ def test_what_a_format_cannot_hold_is_refused(fresh, export, tmp_path):
         ((prism, "gguf", out), "use --format authors"),
         ((prism, "authors", out, "--alpha", "1"), "--alpha is not for"),
         ((fresh("seka"), "authors", out), "_pos_proj.pt"),
-        ((out, "authors", out), "would be overwritten"),
     ):
         run = export(*arguments)
         assert run.returncode == 2 and message in run.stderr and not out.parent.exists()

@@ -80,7 +80,9 @@ def test_learning_overwrites_neither_its_data_nor_its_model(cli, model):
     for _ in range(2):  # An artifact may be kept beside the weights, and learned again.
         assert cli(*learn, artifact).returncode == 0
     assert_refused(cli, config, "inspect", artifact, "--model", model, "--json", config)
-    assert_refused(cli, config, "export", artifact, "--model", model, "--format", "gguf", "--out", config)
+    assert_refused(cli, artifact, "export", artifact, "--format", "gguf", "--out", artifact)
+    for named in (["--model", model], []):  # Unasked, it measures on the artifact's own model.
+        assert_refused(cli, config, "export", artifact, *named, "--format", "gguf", "--out", config)
 
 
 def test_a_model_in_the_hub_cache_is_kept_too(cli, tmp_path, monkeypatch):
@@ -101,6 +103,8 @@ def test_the_other_half_of_sekas_files_is_an_input(cli):
     for name in ("a_pos_proj.pt", "a_neg_proj.pt"):
         torch.save({"layers": [0], "proj": torch.eye(4)[None, None]}, name)
     assert_refused(cli, "a_neg_proj.pt", "inspect", "a_pos_proj.pt", "--json", "a_neg_proj.pt")
+    Path("b_neg_proj.pt").symlink_to("a_pos_proj.pt")
+    assert_refused(cli, "a_pos_proj.pt", "export", "a_pos_proj.pt", "--format", "authors", "--out", "b_pos_proj.pt")
 
 
 def test_speed_keeps_its_baseline(cli):
