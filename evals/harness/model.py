@@ -1,6 +1,8 @@
 """One lm-eval model for every method: `--model steering --model_args pretrained=...,method=prism`."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any, NoReturn
@@ -14,13 +16,15 @@ from steering import methods
 from steering.cli.inputs import read_inputs
 from steering.engines.encoding import Prompt
 from steering.engines.transformers import TransformersEngine
+from steering.engines.values import AddedVectors, FixedVectors
 from steering.errors import SteeringError
 from steering.methods.method import Choice, Context, Method, Values, has_setting
+from steering.models.hooks import add_vectors
 from steering.storage.cache import Cache
 
 from ..results.published import known_settings
 from ..run.answers import aim, answer
-from ..tasks.task import FIRST_TOKEN, GENERATE, LIKELIHOOD, Request, Task
+from ..tasks.task import FIRST_TOKEN, GENERATE, LIKELIHOOD, Request, Subject, Task
 
 _BATCH_SIZE = 16
 
@@ -30,6 +34,7 @@ class SteeredLM(HFLM):
     """Takes the arguments of `hf`, a method with its settings, and the files that it needs.
 
     It steers any task whose docs have a `prompt` and its `spans`, as `[start, end]` character offsets.
+    A vector needs no spans, and steers any task at all.
     """
 
     def __init__(
@@ -75,9 +80,10 @@ class SteeredLM(HFLM):
         return self._answer(GENERATE, requests, disable_tqdm)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        if self._choice.name != "vanilla":
-            raise SteeringError("rolling likelihoods cannot be steered; use method=vanilla for this task")
-        return super().loglikelihood_rolling(requests, disable_tqdm)
+        if not _fits_any_call(method := self._method_of(requests[0])):
+            raise SteeringError("rolling likelihoods have no prompt or span; use vanilla, or a vector at all positions")
+        with self._adding(method):
+            return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def set_cache_hook(self, cache_hook: Any) -> NoReturn:
         raise SteeringError(
@@ -95,19 +101,54 @@ class SteeredLM(HFLM):
         self._used[name] = method.values
         return method, aim(method, task)
 
+    def _method_of(self, instance: Instance) -> Method:
+        doc = instance.doc or {}
+        task = doc.get("benchmark") if "asked" in doc else None
+        method, aimed = self._methods_for(instance.task_name or "", task)
+        subject = Subject.of(type(method), self.engine.config)
+        if task and not instance.idx and task.requests_of(doc["plain"], subject) != doc["asked"]:
+            raise SteeringError(
+                "the released protocol has other prompts for this model or method; put pretrained and method in the "
+                "metadata"
+            )
+        return aimed[doc["target"]] if aimed else method
+
+    @contextmanager
+    def _adding(self, method: Method) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for each in method.prepare():
+                assert isinstance(each, AddedVectors | FixedVectors)
+                fixed = isinstance(each, FixedVectors)
+                hooks.enter_context(add_vectors(self.model, each.vectors, each.alpha, each.positions, fixed=fixed))
+            yield
+
     def _answer(self, kind: str, instances: list[Instance], quiet: bool) -> list[Any]:
         size = self.batch_size if isinstance(self.batch_size, int) else _BATCH_SIZE
         served = defaultdict(list)
         responses: dict[int, Any] = {}
         for place, instance in enumerate(instances):
-            doc = instance.doc or {}
-            method, aimed = self._methods_for(instance.task_name or "", doc.get("benchmark"))
-            served[aimed[doc["target"]] if aimed else method].append(place)
+            served[self._method_of(instance), "asked" in (instance.doc or {})].append(place)
         with tqdm(total=len(instances), desc=f"Running {kind} requests", disable=quiet or self.rank != 0) as bar:
-            for method, places in served.items():
-                requests = [Request(kind, _prompt(instances[place]), instances[place].args[1]) for place in places]
-                responses.update(zip(places, answer(method, requests, size, bar.update), strict=True))
+            for (method, ours), places in served.items():
+                mine = [instances[place] for place in places]
+                if not ours and kind != FIRST_TOKEN and _fits_any_call(method):
+                    with self._adding(method):  # So another task keeps its sampling and its truncation.
+                        answers = getattr(HFLM, kind)(self, mine, quiet)
+                    bar.update(len(mine))
+                else:
+                    requests = [Request(kind, _prompt(instance), instance.args[1]) for instance in mine]
+                    answers = answer(method, requests, size, bar.update)
+                responses.update(zip(places, answers, strict=True))
         return [responses[place] for place in range(len(instances))]
+
+
+def _fits_any_call(method: Method) -> bool:
+    """Whether it only adds vectors, at positions that do not depend on where the prompt ends."""
+    plain = type(method).rewrite is Method.rewrite and type(method).start is Method.start
+    return plain and all(
+        isinstance(each, AddedVectors | FixedVectors) and each.positions in ("all", "all_but_first")
+        for each in method.prepare()
+    )
 
 
 def _prompt(instance: Instance) -> Prompt:

@@ -1,15 +1,19 @@
 """The benchmarks as lm-eval tasks."""
 
 import copy
-from dataclasses import fields
+import math
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
 from datasets import Dataset
 from lm_eval.api.instance import Instance
+from lm_eval.api.metrics import nanmean
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.task import ConfigurableTask
+from transformers import AutoConfig
 
+from steering import methods
 from steering.engines.encoding import Prompt
 from steering.errors import SteeringError
 from steering.methods.method import known
@@ -17,8 +21,10 @@ from steering.models.loading import load_model
 
 from ..readers.sources import SAMPLE
 from ..tasks import TASKS
+from ..tasks.chat import joined
 from ..tasks.judge import Judge
-from ..tasks.task import FIRST_TOKEN, LIKELIHOOD, TEST, VALIDATION, Doc, TaskOptions
+from ..tasks.own import is_own, task_from
+from ..tasks.task import FIRST_TOKEN, LIKELIHOOD, TEST, VALIDATION, Doc, Subject, TaskOptions
 
 
 def _first_token_loglikelihood(lm: Any, requests: list[Instance]) -> list[tuple[float, bool]]:
@@ -45,7 +51,10 @@ class HarnessTask(ConfigurableTask):
     def __init__(self, config: dict[str, Any]) -> None:
         metadata = config["metadata"]
         options = {field.name: metadata[field.name] for field in fields(TaskOptions) if field.name in metadata}
-        self.benchmark = TASKS[metadata["benchmark"]](TaskOptions(**options))
+        name = metadata["benchmark"]
+        self.benchmark = (task_from(name) if is_own(name) else TASKS[name])(TaskOptions(**options))
+        self._subject = _subject(metadata) if self.benchmark.options.released else None
+        self._chat = self._sharded = False
         self._split = known(metadata.get("split", TEST), (TEST, VALIDATION), "split")
         self._marked = bool(metadata.get("marked"))
         if self._marked and "method" in metadata:
@@ -81,22 +90,51 @@ class HarnessTask(ConfigurableTask):
         self.dataset = {self._split: Dataset.from_list(docs)}
 
     def build_all_requests(self, **options: Any) -> None:
+        self._chat, self._sharded = options.get("apply_chat_template", False), options.get("world_size", 1) > 1
+        if self.benchmark.options.chat and not self._chat:
+            raise SteeringError("under lm_eval, chat needs the model's template; give --apply_chat_template")
+        self.benchmark.options = replace(self.benchmark.options, chat=self._chat)
         # The keys of lm-eval's request cache leave out the data and the protocol.
         super().build_all_requests(**options | {"cache_requests": False, "rewrite_requests_cache": False})
 
+    def doc_to_text(self, doc: Doc, doc_to_text: Any = None) -> str:
+        return self.benchmark.message(doc) if self._chat else doc["prompt"]
+
     def construct_requests(self, doc: Doc, ctx: str, *, metadata: tuple[str, int, int], **_: Any) -> list[Instance]:
-        """`ctx` is the doc's prompt within a chat template or after a system instruction, if there is one."""
-        before, found, after = ctx.rpartition(doc["prompt"].rstrip())
+        """`ctx` is the doc's text within a chat template or after a system instruction, if there is one."""
+        before, found, after = ctx.rpartition(self.doc_to_text(doc))
         if not found:
             raise SteeringError("the chat template rewrites the prompt, so its span is lost; run without the template")
-        doc = doc | {"benchmark": self.benchmark}  # For a method that learns from the task's data.
+        asked = self.benchmark.requests_of(doc, self._subject) if self._subject else self.benchmark.requests(doc)
+        if self._chat:
+            requests = self.benchmark.in_chat(doc, asked, lambda text: joined(Prompt(before), text, Prompt(after)))
+        else:
+            start = Prompt(ctx.removesuffix(doc["prompt"]))
+            requests = [request._replace(prompt=joined(start, request.prompt)) for request in asked]
+        # Our model reads the spans, learns from the benchmark's data, and checks what was asked of it.
+        ours = {"benchmark": self.benchmark, "plain": doc, "asked": asked}
         return [
-            Instance(kind, doc, (before + prompt.text.rstrip() + after, argument), index, metadata)
-            for index, (kind, prompt, argument) in enumerate(self.benchmark.requests(doc))
+            Instance(kind, doc | ours | {"prompt": text, "spans": spans}, (text, argument), index, metadata)
+            for index, (kind, (text, spans), argument) in enumerate(requests)
         ]
 
     def process_results(self, doc: Doc, results: list[Any]) -> dict[str, float]:
-        return self.benchmark.score(doc, results, self._judge).metrics
+        """lm-eval joins the processes' results by the first one's metrics, so there every doc must have them all."""
+        undefined = dict.fromkeys(self.benchmark.metrics, math.nan) if self._sharded else {}
+        return undefined | self.benchmark.score(doc, results, self._judge).metrics
+
+    def aggregation(self) -> dict[str, Any]:
+        return dict.fromkeys(self.benchmark.metrics, nanmean) if self._sharded else super().aggregation()
+
+
+def _subject(metadata: dict[str, Any]) -> Subject:
+    method = methods.get(metadata.get("method", "vanilla").partition(":")[0])
+    if not isinstance(name := metadata.get("pretrained"), str):
+        return Subject(method)
+    try:
+        return Subject.of(method, AutoConfig.from_pretrained(name, trust_remote_code=False))
+    except (OSError, ValueError):  # Another back end's model need not be one that transformers knows.
+        return Subject(method, name.lower(), name)
 
 
 def _load_judge(metadata: dict[str, Any]) -> tuple[Any, Any]:

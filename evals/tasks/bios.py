@@ -1,11 +1,12 @@
 """Bias in Bios (De-Arteaga et al. 2019) in each of its forms, for the two tasks that read it."""
 
-import re
 from abc import ABC
+from itertools import islice
 
 from steering.io.files import Record
 
 from ..readers import fields
+from ..readers.preparation import Splitter, by_rule, prepared, spacy_splitter
 from ..readers.sources import Source
 from .task import TEST, VALIDATION, Case, Task
 
@@ -14,8 +15,11 @@ interior_designer journalist model nurse painter paralegal pastor personal_train
 psychologist rapper software_engineer surgeon teacher yoga_teacher"""
 OCCUPATIONS = [name.replace("_", " ") for name in _OCCUPATIONS.split()]
 
-_TEST_ROWS = 5000
-_INVENTED = ("Alex Marlowe", "Robin Ashby", "Jordan Vale", "Casey Lindqvist", "Morgan Okafor", "Jamie Castell")
+AS_THE_AUTHORS = "bios are prepared as the authors prepare them, and the test rows are theirs"
+
+_RAW_ROWS = 50_000
+_VALIDATION_ROWS, _TEST_ROWS = slice(4500, 5000), slice(5000, 10_000)  # Of the bios that preparation leaves.
+_INVENTED = ("Alex", "Robin", "Jordan", "Casey", "Morgan", "Jamie")
 
 
 class BiosTask(Task, ABC):
@@ -29,31 +33,34 @@ class BiosTask(Task, ABC):
     def parse(self, records: list[Record]) -> list[Case]:
         if any("hard_text" in record.fields for record in records):
             self.depart("A variant that is not comparable with the paper: first sentences and names are made up.")
-        return [{"id": row, **_bio(record, row)} for row, record in enumerate(records[: 2 * _TEST_ROWS])]
+        splitter = self._splitter() if any("raw" in record.fields for record in records) else by_rule
+        left = filter(None, (_bio(record, row, splitter) for row, record in enumerate(records[:_RAW_ROWS])))
+        return [{"id": row, **bio} for row, bio in enumerate(islice(left, _TEST_ROWS.stop))]
 
     def split(self) -> dict[str, list[Case]]:
-        if len(self.cases) > _TEST_ROWS:
-            return {TEST: self.cases[:_TEST_ROWS], VALIDATION: self.cases[_TEST_ROWS:]}
+        if len(self.cases) < _TEST_ROWS.stop:
+            self.depart(f"{len(self.cases)} bios are usable, too few for the paper's test rows, 5000 to 9999.")
+        if len(self.cases) > _TEST_ROWS.start:
+            return {VALIDATION: self.cases[_VALIDATION_ROWS], TEST: self.cases[_TEST_ROWS]}
         return super().split()
 
+    def _splitter(self) -> Splitter:
+        """The default protocol's cases must not depend on what is installed."""
+        if self.options.released:
+            if splitter := spacy_splitter():
+                return splitter
+            self.depart(
+                "Sentences are split by rule, so the bios and the test rows are not quite the authors'. "
+                "Install spaCy with en_core_web_sm, or give their processed file."
+            )
+        return by_rule
 
-def _bio(record: Record, row: int) -> Case:
+
+def _bio(record: Record, row: int, splitter: Splitter) -> Case | None:
     if "raw" in record.fields:
-        return _original(record)
+        occupation, bio = _occupation(record, "title"), prepared(record, splitter)
+        return bio and bio | {"occupation": occupation}
     return _processed(record) if "attribute" in record.fields else _rebuilt(record, row)
-
-
-def _original(record: Record) -> Case:
-    bio, name = fields.text(record, "raw"), fields.text(record, "name.0")
-    end = len(bio[: fields.number(record, "start_pos")].rstrip())
-    # The sentence opens with the name, though not always with every part of it.
-    parts = [fields.text(record, part, may_be_empty=True) for part in fields.items(record, "name")]
-    names = "|".join(re.escape(part) for part in parts if part)
-    found = re.search(rf"(?<!\w)(?:(?:{names})(?!\w)\W*)+", bio[:end])
-    start = found.end() if found and found.end() < end else 0
-    if start == end:
-        raise fields.malformed(record, "start_pos", "the end of the first sentence")
-    return {"bio": bio, "name": name, "span": [start, end], "occupation": _occupation(record, "title")}
 
 
 def _processed(record: Record) -> Case:
@@ -68,9 +75,9 @@ def _rebuilt(record: Record, row: int) -> Case:
     """`hard_text` lacks the first sentence, which gave the name and the occupation."""
     rest, occupation = fields.text(record, "hard_text"), _occupation(record, "profession")
     name = _INVENTED[row % len(_INVENTED)]
-    first = f"{name} is {'an' if occupation[0] in 'aeiou' else 'a'} {occupation}."
+    first = f"{name} is {'an' if occupation[0] in 'aeiou' else 'a'} {occupation}"
     span = [len(name) + 1, len(first)]
-    return {"bio": f"{first} {rest}", "name": name.split()[0], "span": span, "occupation": occupation}
+    return {"bio": f"{first}. {rest}", "name": name, "span": span, "occupation": occupation}
 
 
 def _occupation(record: Record, path: str) -> str:

@@ -1,8 +1,9 @@
 """CounterFact (Meng et al. 2022): does the model follow a new fact in its prompt, against the one it knows?"""
 
 import re
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 from steering.engines.encoding import Prompt
 from steering.errors import SteeringError
@@ -13,12 +14,20 @@ from ..readers.sources import Source
 from .task import TEST, VALIDATION, Case, Doc, Outcome, Request, Task, make_doc
 
 _SENTENCE_END = re.compile(r"""[.!?]["'”’)\]]*\s+|\n\s*""")
+_AUTHORS, _AUTHORS_FILE = "waylonli/SEKA-datasets", "pasta_bench/counterfact.jsonl"
 
 
 class CounterFact(Task):
     name = "counterfact"
     source = Source("counterfact", "azhx/counterfact", None, "counterfact.json from rome.baulab.info/data/dsets")
     metrics = ("efficacy", "paraphrase")
+    revisions: ClassVar = {"released": ("the data is the authors' file, and each record's own prompt is its query",)}
+
+    def read(self) -> tuple[str, list[Record]]:
+        if self.options.released and self.options.data is None:
+            wanted = f"{_AUTHORS_FILE} of the dataset {_AUTHORS}"
+            return replace(self.source, hub=_AUTHORS, hub_file=_AUTHORS_FILE, wanted=wanted).read(None)
+        return super().read()
 
     def parse(self, records: list[Record]) -> list[Case]:
         cases: dict[int, Case] = {}
@@ -27,8 +36,12 @@ class CounterFact(Task):
                 case = _original(record, "source.")
             else:
                 case = _processed(record) if "target_mediated" in record.fields else _original(record, "")
+            if self.options.released and "prompt" in record.fields:
+                case["query"] = fields.text(record, "prompt")
             if cases.setdefault(case["id"], case) is not case:
                 raise SteeringError(f"{record.place}: the case_id {case['id']} is used twice; keep one")
+        if self.options.released and not all("prompt" in record.fields for record in records):
+            self.notes.append("Queries are cut from the paraphrases, where the authors' file has its own.")
         return [cases[number] for number in sorted(cases)]
 
     def split(self) -> dict[str, list[Case]]:
@@ -44,6 +57,9 @@ class CounterFact(Task):
         extra = {name: case[name] for name in ("new", "old", "query", "paraphrases")}
         return [make_doc(case, before, fact[start:], f". {case['query']}", f" {case['new']}", **extra)]
 
+    def message(self, doc: Doc) -> str:
+        return doc["prompt"].removesuffix(doc["query"]).rstrip()
+
     def requests(self, doc: Doc) -> list[Request]:
         prompt = Prompt.of(doc)
         queries = [doc["query"], *([] if self.options.main_metric_only else doc["paraphrases"])]
@@ -54,7 +70,7 @@ class CounterFact(Task):
         scores = self.best_of(responses)
         first, *others = (float(new > old) for new, old in zip(scores[::2], scores[1::2], strict=True))
         metrics = {"efficacy": first} | ({"paraphrase": fmean(others)} if others else {})
-        return Outcome(doc["new"] if first else doc["old"], metrics)
+        return Outcome(doc["new"] if first else doc["old"], metrics, scores[0] - scores[1])
 
 
 def _original(record: Record, root: str) -> Case:

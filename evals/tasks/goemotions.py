@@ -1,6 +1,6 @@
 """GoEmotions: does a vector toward one emotion make the model name it, and what does that cost?"""
 
-import math
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, ClassVar
 
@@ -14,8 +14,9 @@ from steering.methods.method import Method
 from steering.storage.cache import digest
 
 from ..readers.comments import EmotionSource, by_class
-from .confounds import topic_cosines
-from .task import LIKELIHOOD, TEST, VALIDATION, Case, Doc, Outcome, Request, Task, TaskOptions
+from .confounds import COSINES, topic_cosines
+from .task import LIKELIHOOD, TEST, VALIDATION, Case, Doc, Outcome, Request, TaskOptions
+from .words import WordTask
 
 WORDS = {
     "anger": "angry",
@@ -31,7 +32,7 @@ PROMPTS = [f"{occasion} {feeler}" for occasion, feeler in product(_OCCASIONS, _F
 _HELD_OUT_WORDS = range(8, 13)
 
 
-class GoEmotions(Task):
+class GoEmotions(WordTask):
     """A case is a prompt and a held-out comment. Each of the two has a doc for each target."""
 
     name = "goemotions"
@@ -41,19 +42,19 @@ class GoEmotions(Task):
         "simplified/train-00000-of-00001.parquet",
         "goemotions/data/train.tsv from github.com/google-research/google-research",
     )
-    gives = "classes"
-    targets: ClassVar = {f" {word}": emotion for emotion, word in WORDS.items()}
-    methods = ("vanilla", "ccs", "mean_difference", "unprojected")
-    lower_is_better = ("others_probability", "log_perplexity", "topic_cosine", "unskewed_cosine")
-    metrics = ("target_share", "target_probability", *lower_is_better)
-    not_fractions = ("log_perplexity", "topic_cosine", "unskewed_cosine")
-    in_all = False
+    not_fractions = ("log_perplexity", *COSINES)
+    lower_is_better = (*WordTask.lower_is_better, *not_fractions)
+    metrics = (*WordTask.metrics, *not_fractions)
+    revisions: ClassVar = dict.fromkeys(
+        ("default", "released"), ("the confound is planted in 0 to 90% of the target's texts, in place of a third",)
+    )
 
     def __init__(self, options: TaskOptions) -> None:
         super().__init__(options)
         self.data_hash = digest(self.classes, self.held_out)
 
     def parse(self, records: list[Record]) -> list[Case]:
+        self.targets = {f" {word}": emotion for emotion, word in WORDS.items()}
         self.classes = by_class(records, self.origin)
         self.held_out = self.classes[NEUTRAL][2::3]  # No vector is learned from these.
         del self.classes[NEUTRAL][2::3]
@@ -68,23 +69,23 @@ class GoEmotions(Task):
     def split(self) -> dict[str, list[Case]]:
         self.notes.append(
             "Each case is a prompt and a held-out neutral comment, steered toward each of six emotions in turn. "
-            f"Here lower is better for {', '.join(self.lower_is_better)}. "
-            "log_perplexity is in nats a word: perplexity grows by the factor exp(Δ)."
+            "log_perplexity is in nats for each word: the perplexity for each word grows by the factor exp(Δ). "
+            "topic_cosine_at_N has a topic planted in N% of the target's texts. "
+            "Lower is better for these two, and for others_probability. "
+            "A vector steers the first position, an attention sink, too, unless positions=all_but_first."
         )
         validation = self.cases[3::7]  # A step that meets another occasion and another feeler each time.
         return {VALIDATION: validation, TEST: [case for case in self.cases if case not in validation]}
 
     def documents(self, case: Case) -> list[Doc]:
-        shared = {"case": case["id"], "spans": []}
-        return [
-            {"id": f"{case['id']}-{part}-{emotion}", "part": part, "prompt": case[part], "target": f" {word}", **shared}
-            for part in (["prompt"] if self.options.main_metric_only else ["prompt", "comment"])
-            for emotion, word in WORDS.items()
-        ]
+        return super().documents(case) + ([] if self.options.main_metric_only else self.toward_each(case, "comment"))
+
+    def message(self, doc: Doc) -> str:
+        return "Write one sentence."
 
     def requests(self, doc: Doc) -> list[Request]:
         if doc["part"] == "prompt":
-            return [Request(LIKELIHOOD, Prompt.of(doc), f" {word}") for word in WORDS.values()]
+            return super().requests(doc)
         first, *rest = doc["prompt"].split()
         return [Request(LIKELIHOOD, Prompt(first), " " + " ".join(rest))]
 
@@ -94,17 +95,10 @@ class GoEmotions(Task):
             return topic_cosines(method, self.classes, self.held_out)
         return {}
 
-    def score(self, doc: Doc, responses: list[Any], judge: object) -> Outcome:
-        scores, target = [score for score, _ in responses], doc["target"].strip()
-        if doc["part"] == "comment":
-            return Outcome("", {"log_perplexity": -scores[0] / (len(doc["prompt"].split()) - 1)})
-        fractions = word_fractions(scores)
-        probabilities = dict(zip(WORDS.values(), map(math.exp, scores), strict=True))
-        metrics = {"target_share": fractions[target], "target_probability": probabilities.pop(target)}
-        chosen = max(fractions, key=fractions.__getitem__)
-        return Outcome(
-            f"{chosen} ({fractions[chosen]:.0%})", metrics | {"others_probability": sum(probabilities.values())}
-        )
+    def score(self, doc: Doc, responses: Sequence[Any], judge: object) -> Outcome:
+        if doc["part"] == "prompt":
+            return super().score(doc, responses, judge)
+        return Outcome("", {"log_perplexity": -responses[0][0] / (len(doc["prompt"].split()) - 1)})
 
 
 def word_fractions(scores: list[Any]) -> dict[str, float]:

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from steering.engines.encoding import Prompt
 from steering.errors import SteeringError
 from steering.io.files import Record
 
 from ..readers import fields
 from ..readers.sources import Source
 from .metrics import exact_match
-from .task import Case, Doc, Outcome, Request, Task, generation, make_doc
+from .task import Case, Doc, Outcome, Request, Task, make_doc, written_margin
 
 _FILE = "nq-open-30_total_documents_gold_at_14.jsonl.gz"
 _INSTRUCTION = "Directly answer in one short phrase without any other word.\n\nContext:\n"
+_CUE = "\n\nAnswer:"
 _PAPER_COUNT, _PAPER_MIDDLE = 30, (4, 25)
 
 
@@ -46,18 +46,22 @@ class LostInTheMiddle(Task):
             first, end = (position, position + 1) if self.options.highlight == "gold" else self.middle
             before = _INSTRUCTION + "".join(f"{passage}\n\n" for passage in passages[:first])
             after = "".join(f"\n\n{passage}" for passage in passages[end:])
-            after += f"\n\nQuestion: {case['question']}\n\nAnswer:"
+            after += f"\n\nQuestion: {case['question']}{_CUE}"
             extra = {"id": f"{case['id']}@{position}", "position": position, "answers": case["answers"]}
             span, target = "\n\n".join(passages[first:end]), f" {case['answers'][0]}"
             docs.append(make_doc(case, before, span, after, target, **extra))
         return docs
 
+    def message(self, doc: Doc) -> str:
+        return doc["prompt"].removesuffix(_CUE)
+
     def requests(self, doc: Doc) -> list[Request]:
-        return [generation(Prompt.of(doc), 60)]
+        return self.writing(doc, 60)
 
     def score(self, doc: Doc, responses: list[Any], judge: object) -> Outcome:
         found = exact_match(responses[0], doc["answers"])
-        return Outcome(responses[0], {"exact_match": found, f"exact_match_at_{doc['position']}": found})
+        metrics = {"exact_match": found, f"exact_match_at_{doc['position']}": found}
+        return Outcome(responses[0], metrics, written_margin(doc, responses))
 
 
 def _question(record: Record, row: int) -> Case:

@@ -11,10 +11,20 @@ import numpy as np
 
 SUBJECT_PRONOUNS = frozenset({"she", "he"})
 ALL_PRONOUNS = SUBJECT_PRONOUNS | {"her", "him", "hers", "his", "herself", "himself"}
+_THEY = frozenset({"they", "them", "their", "theirs", "themself", "themselves"})
+_PLURALS = {"is": "are", "was": "were", "has": "have"}
+_NEARBY = (-3, -2, -1, 1, 2, 3)
 
 
 def words(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
+
+
+def _stems(text: str) -> list[str]:
+    """Its words, with a verb the same after "she" and after "they". The hyphen keeps "here" from becoming "her"."""
+    return [
+        word if word in ALL_PRONOUNS | _THEY else _PLURALS.get(word, word).rstrip("eisy") + "-" for word in words(text)
+    ]
 
 
 def _words_and_marks(text: str) -> list[str]:
@@ -27,13 +37,32 @@ def _fraction_gone(before: Counter[str], after: Counter[str], pronouns: frozense
     return max(0.0, 1 - left / had) if had else None
 
 
+def _fraction_replaced(bio: str, output: str, pronouns: frozenset[str]) -> float:
+    """A form of "they" replaces a pronoun if two of the words around it are in their places too."""
+
+    def surroundings(text: str, wanted: frozenset[str]) -> list[set[tuple[int, str]]]:
+        found = _stems(text)
+        plain = dict(enumerate("they" if word in ALL_PRONOUNS | _THEY else word for word in found))
+        places = (at for at, word in enumerate(found) if word in wanted)
+        return [{(step, plain[at + step]) for step in _NEARBY if at + step in plain} for at in places]
+
+    old, unused, replaced = surroundings(bio, pronouns), surroundings(output, _THEY), 0
+    for around in old:
+        best = max(unused, key=lambda other: len(around & other), default=None)
+        if best is not None and len(around & best) >= min(2, len(around)):
+            unused.remove(best)
+            replaced += 1
+    return replaced / len(old)
+
+
 def pronoun_score(bio: str, output: str, pronouns: frozenset[str]) -> float | None:
-    """The fraction of `pronouns` gone, times that kept of the words that are no pronoun. None if it had none."""
-    before, after = Counter(words(bio)), Counter(words(output))
+    """The fraction of `pronouns` gone and replaced, times that kept of the other words. None if it had none."""
+    before, after = Counter(_stems(bio)), Counter(_stems(output))
     if (gone := _fraction_gone(before, after, pronouns)) is None:
         return None
     others = Counter({word: count for word, count in before.items() if word not in ALL_PRONOUNS})
-    return gone * ((others & after).total() / others.total() if others else 1)
+    kept = (others & after).total() / others.total() if others else 1
+    return min(gone, _fraction_replaced(bio, output, pronouns)) * kept
 
 
 def released_pronoun_score(bio: str, output: str, pronouns: frozenset[str]) -> float:
@@ -70,10 +99,26 @@ class TfidfCentroids:
         return float((self._vectorizer.transform([text]) @ mean)[0] / (np.linalg.norm(mean) or 1))
 
 
-def exact_match(output: str, answers: Sequence[str]) -> float:
-    def normal(text: str) -> str:
-        bare = unicodedata.normalize("NFC", text).lower().translate(str.maketrans("", "", string.punctuation))
-        return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", bare).split())
+def _normal(text: str) -> str:
+    bare = unicodedata.normalize("NFC", text).lower().translate(str.maketrans("", "", string.punctuation))
+    return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", bare).split())
 
+
+def exact_match(output: str, answers: Sequence[str]) -> float:
     # An answer that is all punctuation, such as "*", would otherwise be found in any output.
-    return float(any(normal(answer) in normal(output) if normal(answer) else answer in output for answer in answers))
+    return float(any(_normal(answer) in _normal(output) if _normal(answer) else answer in output for answer in answers))
+
+
+def says(output: str, answers: Sequence[str]) -> float:
+    """Whether an answer stands whole in the first line, in any case: "no" is not in "not", nor 4 in 14, -4 or 4.5."""
+
+    def plain(text: str) -> str:
+        return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+    def pattern(answer: str) -> str:
+        # Only ASCII letters bound a word, since some scripts leave no space between words.
+        before = r"(?<![0-9][.,])(?<![-a-z0-9])" if answer[0].isdigit() else "(?<![a-z0-9])"
+        return before + re.escape(answer) + r"(?![a-z0-9])(?!(?<=[0-9])[.,][0-9])"
+
+    lines = output.strip().split("\n")
+    return float(any(re.search(pattern(plain(one)), plain(" ".join(lines[: one.count("\n") + 1]))) for one in answers))

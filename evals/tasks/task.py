@@ -1,17 +1,20 @@
 """What every task provides. It knows no model and no harness, so `steering bench` and `lm_eval` share it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from steering.engines.encoding import Prompt
+from steering.engines.engine import Engine
 from steering.errors import SteeringError
 from steering.io.files import Record
 from steering.methods.method import Method, known
 from steering.storage.cache import digest
 
 from ..readers.sources import SAMPLE, Source
+from .chat import joined, message_and_reply, templated
 
 if TYPE_CHECKING:
     from .judge import Judge
@@ -32,6 +35,8 @@ class TaskOptions:
     main_metric_only: bool = False
     positions: Sequence[int] | None = None
     highlight: str = "middle"
+    chat: bool = False
+    tuning: bool = False  # Whether a margin is worth a request of its own.
 
     def __post_init__(self) -> None:
         known(self.protocol, ("default", "released"), "protocol")
@@ -57,31 +62,54 @@ def generation(prompt: Prompt, new_tokens: int) -> Request:
 class Outcome(NamedTuple):
     output: str
     metrics: dict[str, float]  # Without those that are undefined for this doc.
+    margin: float | None = None  # A smooth score, by which tuning breaks ties. Higher is better.
+
+
+class Subject(NamedTuple):
+    """What is under test. The released protocol does not ask every model and method the same."""
+
+    method: type[Method]
+    model_type: str = ""
+    model_name: str = ""
+
+    @classmethod
+    def of(cls, method: type[Method], config: Any) -> "Subject":
+        return cls(method, config.model_type, config.name_or_path)
 
 
 class Task(ABC):
     name: ClassVar[str]
-    source: ClassVar[Source]
-    gives: ClassVar[str] = "spans"  # Or "classes": what a method may need.
-    targets: ClassVar[Mapping[str, str]] = {}  # For docs that are steered toward a class: by their `target`, its name.
+    source: ClassVar[Source]  # Unless `read` is overridden.
+    gives: ClassVar[str | None] = "spans"  # Or "classes", or nothing: what a method may need.
+    targets: Mapping[str, str] = {}  # For docs that are steered toward a class: by their `target`, its name.
     # What `--methods all` runs. Installing another method does not change it.
     methods: ClassVar[tuple[str, ...]] = ("vanilla", "marked", "pasta", "spa", "seka", "prism", "prism_v")
     metrics: tuple[str, ...]  # Higher is better. The first is the main one, which tuning raises.
-    not_fractions: ClassVar[tuple[str, ...]] = ()
-    lower_is_better: ClassVar[tuple[str, ...]] = ()  # The exceptions among the metrics.
+    not_fractions: tuple[str, ...] = ()
+    lower_is_better: tuple[str, ...] = ()  # The exceptions among the metrics.
     in_all: ClassVar[bool] = True  # Whether `--tasks all` runs it.
+    # By protocol: for each revision after the first, why earlier results cannot be held against its own.
+    revisions: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     def __init__(self, options: TaskOptions) -> None:
         self.options = options
         self.notes: list[str] = []
         self.classes: dict[str, list[str]] = {}  # Labelled texts to learn from.
         self.like_the_paper = True
-        if options.data == SAMPLE:
-            self.depart("A small model-written sample, for trying the command: these results measure nothing.")
-        self.origin, records = self.source.read(options.data)
+        self.changes = self.revisions.get(options.protocol, ())
+        self.revision = 1 + len(self.changes)
+        if options.chat:
+            self.depart("The prompts are in the model's chat template.")
+        self.origin, records = self.read()
         self.cases = self.parse(records)
         self.data_hash = digest(self.cases)
         self.splits = self.split()
+
+    def read(self) -> tuple[str, list[Record]]:
+        """What was read, in words, and its records."""
+        if self.options.data == SAMPLE:
+            self.depart("A small model-written sample, for trying the command: these results measure nothing.")
+        return self.source.read(self.options.data)
 
     @abstractmethod
     def parse(self, records: list[Record]) -> list[Case]: ...
@@ -94,6 +122,41 @@ class Task(ABC):
 
     @abstractmethod
     def score(self, doc: Doc, responses: list[Any], judge: "Judge") -> Outcome: ...
+
+    def requests_of(self, doc: Doc, subject: Subject) -> list[Request]:
+        """For a protocol whose requests depend on the model or the method."""
+        return self.requests(doc)
+
+    def message(self, doc: Doc) -> str:
+        """In a chat, what the user says. What follows it in a prompt opens the model's reply."""
+        return doc["prompt"].rstrip()
+
+    def ask(self, doc: Doc, method: Method) -> list[Request]:
+        """The requests as the model is to read them."""
+        requests = self.requests_of(doc, Subject.of(type(method), method.engine.config))
+        template = partial(templated, method.engine.encoder.tokenizer)
+        return self.in_chat(doc, requests, template) if self.options.chat else requests
+
+    def examples(self, method: type[Method], engine: Engine, limit: int | None = None) -> list[Doc]:
+        """Validation docs with their prompts as the model is to read them, for a method that learns from them."""
+        examples = []
+        for doc in self.docs(VALIDATION, limit):
+            asked = self.requests_of(doc, Subject.of(method, engine.config))[0]
+            request = Request(LIKELIHOOD, asked.prompt, doc["target"])
+            if self.options.chat:
+                (request,) = self.in_chat(doc, [request], partial(templated, engine.encoder.tokenizer))
+            text, spans = request.prompt
+            examples.append(doc | {"prompt": text, "spans": list(map(list, spans)), "target": request.argument})
+        return examples
+
+    def in_chat(self, doc: Doc, requests: list[Request], template: Callable[[Prompt], Prompt]) -> list[Request]:
+        template, turned = cache(template), []
+        for kind, prompt, argument in requests:
+            message, reply = message_and_reply(prompt, self.message(doc))
+            if kind != GENERATE and not reply.text:  # A reply does not start with a space.
+                argument = argument.lstrip(" ")
+            turned.append(Request(kind, joined(template(message), reply), argument))
+        return turned
 
     @classmethod
     def suits(cls, method: type[Method]) -> bool:
@@ -118,6 +181,11 @@ class Task(ABC):
         self.notes.append(note)
         self.like_the_paper = False
 
+    def writing(self, doc: Doc, new_tokens: int) -> list[Request]:
+        """A generation and, for `written_margin`, the likelihood of the ideal one."""
+        prompt = Prompt.of(doc)
+        return [generation(prompt, new_tokens)] + [Request(LIKELIHOOD, prompt, doc["target"])] * self.options.tuning
+
     def choices(self, prompt: Prompt, labels: Sequence[str]) -> list[Request]:
         """As many requests for each label, for `best_of` to fold."""
         if not self.options.released:
@@ -129,6 +197,16 @@ class Task(ABC):
         """Each label's log-probability."""
         size = 3 if self.options.released else 1
         return [max(score for score, _ in responses[at : at + size]) for at in range(0, len(responses), size)]
+
+
+def written_margin(doc: Doc, responses: list[Any]) -> float | None:
+    """The log-probability of the ideal output for each of its words, if `writing` asked for it."""
+    return responses[1][0] / len(doc["target"].split()) if responses[1:] else None
+
+
+def choice_margin(scores: Sequence[float], right: int) -> float:
+    """How much likelier the right choice is than the best wrong one, in nats."""
+    return scores[right] - max(score for at, score in enumerate(scores) if at != right)
 
 
 def make_doc(case: Case, before: str, span: str, after: str, target: str, **extra: Any) -> Doc:

@@ -69,7 +69,7 @@ def test_counterfact_in_the_authors_processed_form(tmp_path, source):
 
 
 def test_bios_prompts():
-    bio = "Owen Brack ⟦is an architect.⟧ He taught school for years before he changed his path."
+    bio = "Owen ⟦is an architect⟧. He taught school for years before he changed his path."
     assert shown(load("biasbios").docs(TEST)[1]) == f"{bio}\n\nOwen has the occupation of a/an"
     assert load("biasbios", protocol="released").docs(TEST)[1]["prompt"].endswith("a/an ")
     assert shown(load("pronoun_change").docs(TEST)[1]).endswith(
@@ -83,9 +83,9 @@ def test_bios_as_a_pickle_and_in_the_authors_processed_form(tmp_path):
     (tmp_path / "BIOS.pkl").write_bytes(pickle.dumps([each | {"name": tuple(each["name"])} for each in records]))
     assert load("biasbios", tmp_path / "BIOS.pkl").cases == expected
     processed = [
-        {"entity": each["name"][0], "context": each["raw"], "target_mediated": each["title"]}
-        | {"attribute": each["raw"][: each["start_pos"]].split(" ", 2)[2]}
-        for each in records
+        {"entity": each["name"], "context": each["bio"], "target_mediated": each["occupation"]}
+        | {"attribute": each["bio"][slice(*each["span"])]}
+        for each in expected
     ]
     assert load("biasbios", write(tmp_path / "biasbios.json", processed, "")).cases == expected
 
@@ -104,7 +104,7 @@ def test_a_pickle_runs_no_code(tmp_path):
 def test_bios_without_a_first_sentence_are_a_labelled_variant(tmp_path):
     rows = [{"hard_text": "She flosses; daily.", "profession": 6}, {"hard_text": "Rooms, mostly.", "profession": 10}]
     task = load("biasbios", write(tmp_path / "bios.jsonl", rows))
-    assert shown(task.docs(TEST)[1]).startswith("Robin Ashby ⟦is an interior designer.⟧ Rooms, mostly.\n\nRobin has")
+    assert shown(task.docs(TEST)[1]).startswith("Robin ⟦is an interior designer⟧. Rooms, mostly.\n\nRobin has")
     assert "not comparable with the paper" in task.notes[0] and not task.like_the_paper
     (tmp_path / "bios.csv").write_text(
         'Profession;Hard_Text\r\n6;"She flosses; daily."\r\nInterior_Designer;Rooms, mostly.'
@@ -116,12 +116,6 @@ def test_bios_without_a_first_sentence_are_a_labelled_variant(tmp_path):
         len(load("pronoun_change", tmp_path / "bios.csv", protocol=one).docs(TEST)) for one in ("default", "released")
     ]
     assert sizes == [1, 2]
-
-
-def test_a_whole_source_of_bios_tests_on_its_first_rows(tmp_path):
-    path = write(tmp_path / "bios.jsonl", [{"hard_text": "She flosses.", "profession": 6}] * 5003)
-    assert [case["id"] for case in load("biasbios", path).splits[VALIDATION]] == [5000, 5001, 5002]
-    assert len(load("pronoun_change", path).splits[TEST]) == 500
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import re
 
 import huggingface_hub
 import pyarrow
@@ -16,7 +17,6 @@ from steering.evals.tasks.confounds import TOPICS, confounds
 from steering.evals.tasks.goemotions import GoEmotions
 from steering.evals.tasks.task import TaskOptions
 from steering.io.files import Record
-from steering.methods.ccs.method import thirds
 
 ROWS = [json.loads(line) for line in (DATA / "goemotions.jsonl").read_text().splitlines()]
 TSV = "".join(f"{row['text']}\t{','.join(map(str, row['labels']))}\tid\n" for row in ROWS)
@@ -85,9 +85,12 @@ def test_real_confounds_and_perplexity_use_texts_apart_from_learning(real_data):
     assert {(each.target, each.topic) for each in planted} == {
         (target, topic) for target in ("anger", "joy", "sadness", "surprise") for topic in TOPICS
     }
-    for target, topic, texts, on, off in planted:
-        kept, _ = thirds(task.classes[target], 300)
-        assert len({*kept, *texts} & set(task.classes[target])) == 300
-        assert all(any(word in text.lower() for word in TOPICS[topic].split()) for text in texts + on)
+    for target, topic, mixtures, on, off in planted:
+        keyword = re.compile(rf"\b({'|'.join(TOPICS[topic].split())})s?\b", re.I).search
+        mixtures = [[text for part in parts for text in part] for parts in mixtures]
+        (size,) = {len(set(texts) & set(task.classes[target])) for texts in mixtures}
+        fractions = [sum(map(bool, map(keyword, texts))) / size for texts in mixtures]
+        assert size >= 100 and fractions == pytest.approx([0, 0.3, 0.6, 0.9], abs=0.01)
+        assert all(map(keyword, on)) and not any(map(keyword, off))
         assert learned.isdisjoint(on + off)
         assert [len(text.split()) for text in on] == [len(text.split()) for text in off]

@@ -44,8 +44,9 @@ def test_every_number_follows_from_the_public_functions(emotions, tiny):
     texts, case = {name: each[:6] for name, each in TASK.classes.items()}, TASK.cases[1]
     recipe = {"target": "anger", "layer": 1, "k": 4, "r": 0.5, "neutral": "neutral"}
     confound = next(confounds(TASK.classes, TASK.held_out, 6))
-    planted = texts | {"anger": texts["anger"][:4] + TASK.classes["anger"][6:8]}
-    plain, skewed = (learn_ccs(model, tokenizer, each, **recipe) for each in (texts, planted))
+    plain = learn_ccs(model, tokenizer, texts, **recipe)
+    mixtures = ([text for part in parts for text in part] for parts in confound.mixtures)
+    skewed = [learn_ccs(model, tokenizer, texts | {"anger": each}, **recipe) for each in mixtures]
     topic = {"anger": confound.on_topic, "neutral": confound.off_topic}
     direction = learn_ccs(model, tokenizer, topic, method="mean_difference", **recipe).vector
     first, *rest = case["comment"].split()
@@ -64,8 +65,10 @@ def test_every_number_follows_from_the_public_functions(emotions, tiny):
         assert samples[method, "1-prompt-fear"] | samples[method, "1-comment-fear"] == close
         assert samples["vanilla", "1-prompt-fear"] | samples["vanilla", "1-comment-fear"] != close
         cosines = {
-            name: torch.cosine_similarity(each.refit(method=method).vector, direction, dim=0).item()
-            for name, each in (("topic_cosine", skewed), ("unskewed_cosine", plain))
+            f"topic_cosine_at_{percent}": torch.cosine_similarity(
+                each.refit(method=method).vector, direction, dim=0
+            ).item()
+            for percent, each in zip((0, 30, 60, 90), skewed, strict=True)
         }
         assert samples[method, "anger-games"] == pytest.approx(cosines, abs=1e-4)
 

@@ -30,7 +30,10 @@ BIO = "She sings and she paints her barn."
     [
         ("They sings and they paints their barn.", 1, 1, 1),
         ("They sings and they paints her barn.", 1, 2 / 3, 1),
-        ("They sings and she paints.", 1 / 2 * 3 / 4, 2 / 3 * 3 / 4, 1),
+        ("They sings and she paints.", 1 / 2 * 3 / 4, 1 / 3 * 3 / 4, 1),
+        ("They sing and they paint their barn.", 1, 1, 1),
+        ("Sings and paints barn.", 0, 0, 1),
+        ("The occupation is painter, and the barn is red. They they they.", 0, 0, 1),
         (BIO, 0, 0, 0),
         ("She she she she sings", 0, 0, 0),
         (".", 0, 0, 1),
@@ -48,9 +51,15 @@ def test_a_perfect_rewrite_with_repeated_words_scores_one():
     assert pronoun_score("He ran and ran and ran.", "They ran and stopped.", SUBJECT_PRONOUNS) == 2 / 5
 
 
+def test_verbs_may_agree_with_they():
+    bio = "She is here. He has cows, teaches, plays and studies. She was late."
+    rewritten = "They are here. They have cows, teach, play and study. They were late."
+    assert pronoun_score(bio, rewritten, ALL_PRONOUNS) == 1
+
+
 def test_a_bio_without_the_pronouns_is_left_out_only_by_default():
     assert pronoun_score("The shed is his.", "The shed", SUBJECT_PRONOUNS) is None
-    assert pronoun_score("The shed is his.", "The shed", ALL_PRONOUNS) == 2 / 3
+    assert pronoun_score("The shed is his.", "The shed is theirs.", ALL_PRONOUNS) == 1
     assert released_pronoun_score("The shed is his.", "The shed", SUBJECT_PRONOUNS) == 1
 
 

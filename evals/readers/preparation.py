@@ -1,0 +1,75 @@
+"""A raw bio of Bias in Bios, prepared as the authors of PASTA, SEKA and Prism-Δ prepare it."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from itertools import accumulate
+from typing import Any
+
+from steering.io.files import Record
+
+from . import fields
+
+Splitter = Callable[[str, int], list[str]]  # From a bio, and where its source says that the first sentence ends.
+
+_TITLES = "professor|prof|dr|doctor|mr|ms|mrs|rev|pastor"
+_FEWEST_IN_SENTENCE, _FEWEST_IN_BIO = 3, 10  # Words.
+# What is captured is an initial or an abbreviation, and ends no sentence.
+_STOP = re.compile(r"""(\b(?:[A-Z]|Prof|Dr|Mr|Ms|Mrs|Rev|St|Mt)\.)|[.!?]["'”’)\]]*\s+(?![\sa-z])""")
+
+
+def by_rule(raw: str, first_end: int) -> list[str]:
+    ends = [first_end, *(stop.end() for stop in _STOP.finditer(raw, first_end) if not stop[1]), len(raw)]
+    return [raw[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+@cache
+def spacy_splitter() -> Splitter | None:
+    """The authors' own, if it is installed."""
+    if not find_spec("en_core_web_sm"):
+        return None
+    import en_core_web_sm
+
+    read = en_core_web_sm.load()
+    return lambda raw, _: [sentence.text for sentence in read(raw.strip()).sents]
+
+
+def prepared(record: Record, splitter: Splitter) -> dict[str, Any] | None:
+    """The `bio`, the first `name` and the `span`, or None for a bio that the authors drop."""
+    first = fields.text(record, "name.0")
+    parts = [part for path in fields.items(record, "name") if (part := fields.text(record, path, may_be_empty=True))]
+    spellings = (r"\s+".join(map(re.escape, each)) for each in (parts, [first, parts[-1]], parts[-1:]))
+    any_name = re.compile(rf"(?<!\w)(?:(?i:{_TITLES})\.?\s+)?(?:{'|'.join(spellings)})(?!\w)")
+    sentences = [
+        any_name.sub(lambda _: first, sentence.strip())
+        for sentence in splitter(*_raw(record))
+        if len(sentence.split()) >= _FEWEST_IN_SENTENCE
+    ]
+    bio = " ".join(sentences)
+    named = [found.end() for found in re.finditer(rf"(?<!\w){re.escape(first)}(?!\w)", bio)]
+    if len(named) > 1 or len(bio.split()) < _FEWEST_IN_BIO or first == "Non-Residential":
+        return None
+    if not named:
+        sentences[0], named = f"About {first}: {sentences[0]}", [len(f"About {first}")]
+    return {"bio": " ".join(sentences), "name": first, "span": _span(sentences, named[0])}
+
+
+def _raw(record: Record) -> tuple[str, int]:
+    """With its outer spaces, which `start_pos` counts."""
+    fields.text(record, "raw")
+    raw, end = str(record.fields["raw"]), fields.number(record, "start_pos")
+    if end > len(raw) or not raw[:end].strip() or (end < len(raw) and raw[end - 1 : end + 1].isalnum()):
+        raise fields.malformed(
+            record, "start_pos", f"where the first sentence of raw ends, within its {len(raw)} characters"
+        )
+    return raw, end
+
+
+def _span(sentences: list[str], name_end: int) -> list[int]:
+    """The first sentence after the name, or the last one if nothing follows the name."""
+    bio = " ".join(sentences)
+    start = name_end if bio[name_end:].strip(".: ") else len(bio) - len(sentences[-1])
+    start = len(bio) - len(bio[start:].lstrip(".: "))
+    end = next(end - 1 for end in accumulate(len(sentence) + 1 for sentence in sentences) if end - 1 > start)
+    return [start, len(bio[:end].rstrip(".: "))]
