@@ -1,6 +1,7 @@
 """The `torch.save` files of the released Prism-Δ and SEKA code."""
 
 import pickle
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -17,6 +18,15 @@ MAX_BYTES = 1 << 30
 MAX_PICKLE_BYTES = 1 << 20
 
 POSITIVE, NEGATIVE = "pos_proj", "neg_proj"
+
+
+def check_linear(path: Path) -> None:
+    """Only its name tells that a file is for the edit in another feature space."""
+    if found := re.search(r"_(tanh|elu|squared)(?![a-z])", path.name, re.IGNORECASE):
+        raise SteeringError(
+            f"to the authors' code, the name {path.name} means a non-linear edit ({found[1]}), and ours is linear; "
+            f"use projections that were learned without a feature function, under a name without {found[0]}"
+        )
 
 
 def read_authors(path: Path, *, finite: bool) -> Prism | Seka:
@@ -71,6 +81,7 @@ def _seka(stored: Stored, finite: bool) -> Seka:
 
 
 def _unpickle(path: Path, finite: bool) -> Stored:
+    check_linear(path)
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()

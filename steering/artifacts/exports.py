@@ -18,7 +18,7 @@ from ..methods.ccs.artifact import Ccs
 from ..methods.prism.artifact import Channel, Prism
 from ..methods.seka import Seka
 from ..methods.vector import ControlVector, gguf_architecture
-from .authors import NEGATIVE, POSITIVE, other_half
+from .authors import NEGATIVE, POSITIVE, check_linear, other_half
 from .divergence import report_divergence
 
 # The blocks of `base_model`, where they are not its `layers`, for artifacts that do not record them.
@@ -116,6 +116,7 @@ def _scaling(ccs: Ccs, alpha: float) -> str:
 
 
 def export_prism(prism: Prism, path: Path, keys_only: bool = False) -> list[str]:
+    check_linear(path)
     both = prism.value is not None and not keys_only
     entries: dict[str, Any] = {"layers": list(prism.layers), "min_diff": float(prism.delta_min or 0)}
     for name, channel in prism.channels.items() if both else [("key", prism.key)]:
@@ -126,10 +127,11 @@ def export_prism(prism: Prism, path: Path, keys_only: bool = False) -> list[str]
         entries |= {f"{prefix}proj": channel.projector * scale[..., None, None], f"{prefix}norm_diffs": scores}
     _save({path: entries})
     layout = "keys and values, as in *_kv_diff_proj.pt" if both else "keys only, as in *_diff_proj.pt"
-    return [f"Wrote {path}: {layout}.", "The format keeps no spectra and does not name its model."]
+    return [f"Wrote {path}: {layout}.", "The format keeps no spectra and does not name its model.", _layers_flag(prism)]
 
 
 def export_seka(seka: Seka, path: Path) -> list[str]:
+    check_linear(path)
     partner = other_half(path)
     if partner is None or NEGATIVE in path.name:
         raise SteeringError(f"SEKA's two files are told apart by name; end the name in _{POSITIVE}.pt")
@@ -137,7 +139,20 @@ def export_seka(seka: Seka, path: Path) -> list[str]:
         raise SteeringError(f"the artifact has no P⁻, and {partner} would be read as it; choose another name")
     files = dict(zip((path, partner), seka.projectors.values(), strict=False))
     _save({name: {"layers": list(seka.layers), "proj": projector} for name, projector in files.items()})
-    return [f"Wrote {' and '.join(map(str, files))}."]
+    return [f"Wrote {' and '.join(map(str, files))}.", _layers_flag(seka)]
+
+
+def _layers_flag(artifact: Prism | Seka) -> str:
+    """The authors' loader ignores the file's `layers`: it gives row i to the i-th layer that its flag names."""
+    layers, provenance = list(artifact.layers), artifact.provenance
+    depth = provenance.geometry.layers if provenance else 0
+    flag = ",".join(map(str, layers))
+    if layers == list(range(depth - len(layers), depth)):
+        flag = f"last{len(layers)}" if layers[0] else "all"
+    return (
+        f"Run the authors' code with --layers {flag}. It takes the file's rows by position and defaults to the last "
+        "ten layers, so with other layers it would apply them in the wrong places."
+    )
 
 
 def _save(files: dict[Path, dict[str, Any]]) -> None:

@@ -129,3 +129,29 @@ def test_the_distance_from_ccs_is_measured_or_said_to_be_missing(fresh, export, 
     at_home = replace(ccs, provenance=replace(ccs.provenance, model=str(folder)))
     for run in (export(ccs, "gguf", out, "--model", folder), export(at_home, "lm-eval", tmp_path / "v.pt")):
         assert [*map(float, re.findall(r"(\S+) nats", run.stdout))] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(("layers", "flag"), [("all", "all"), ("last2", "last2"), ("first2", "0,1"), ("1,3", "1,3")])
+@pytest.mark.parametrize("learn", [steering.learn_prism, steering.learn_seka])
+def test_the_export_names_the_layers_for_the_authors_loader(learn, layers, flag, export, tmp_path):
+    pairs = [fields for _, fields in read_pairs()[:2]]
+    artifact = learn(tiny_model("llama"), tiny_tokenizer(), pairs, delta_min=0, layers=layers)
+    assert f"--layers {flag}." in export(artifact, "authors", tmp_path / "m_pos_proj.pt").stdout
+
+
+def test_without_its_models_depth_the_layers_are_listed(fresh, as_authors, export, tmp_path):
+    assert "--layers 0,1,2,3." in export(as_authors(fresh("prism")), "authors", tmp_path / "out.pt").stdout
+
+
+@pytest.mark.parametrize("name", ["m_pos_proj_tanh.pt", "m_elu_pos_proj.pt", "m_pos_proj_squared (1).pt", "m_TANH.pt"])
+def test_files_for_a_non_linear_edit_are_refused(name, fresh, export, inspect, tmp_path):
+    seka = fresh("seka")
+    for kind in ("prism", "seka"):
+        assert "non-linear edit" in export(fresh(kind), "authors", tmp_path / name).stderr
+    assert not (tmp_path / name).exists()
+    for path in (tmp_path / name, tmp_path / "gelu_elusive_pos_proj.pt"):
+        torch.save({"layers": list(seka.layers), "proj": seka.positive}, path)
+    assert steering.load(path).positive.equal(seka.positive)
+    with pytest.raises(steering.SteeringError, match="non-linear edit"):
+        steering.load(tmp_path / name)
+    assert "non-linear edit" in inspect(tmp_path / name).stderr
