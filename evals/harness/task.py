@@ -20,10 +20,9 @@ from steering.methods.method import known
 from steering.models.loading import load_model
 
 from ..readers.sources import SAMPLE
-from ..tasks import TASKS
+from ..tasks import task_named
 from ..tasks.chat import joined
 from ..tasks.judge import Judge
-from ..tasks.own import is_own, task_from
 from ..tasks.task import FIRST_TOKEN, LIKELIHOOD, TEST, VALIDATION, Doc, Subject, TaskOptions
 
 
@@ -51,8 +50,7 @@ class HarnessTask(ConfigurableTask):
     def __init__(self, config: dict[str, Any]) -> None:
         metadata = config["metadata"]
         options = {field.name: metadata[field.name] for field in fields(TaskOptions) if field.name in metadata}
-        name = metadata["benchmark"]
-        self.benchmark = (task_from(name) if is_own(name) else TASKS[name])(TaskOptions(**options))
+        self.benchmark = task_named(metadata["benchmark"])(TaskOptions(**options))
         self._subject = _subject(metadata) if self.benchmark.options.released else None
         self._chat = self._sharded = False
         self._split = known(metadata.get("split", TEST), (TEST, VALIDATION), "split")

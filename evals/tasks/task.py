@@ -79,7 +79,7 @@ class Subject(NamedTuple):
 
 class Task(ABC):
     name: ClassVar[str]
-    source: ClassVar[Source]  # Unless `read` is overridden.
+    source: ClassVar[Source]  # Without one, `parse` gets no records and finds its own.
     gives: ClassVar[str | None] = "spans"  # Or "classes", or nothing: what a method may need.
     targets: Mapping[str, str] = {}  # For docs that are steered toward a class: by their `target`, its name.
     # What `--methods all` runs. Installing another method does not change it.
@@ -107,6 +107,9 @@ class Task(ABC):
 
     def read(self) -> tuple[str, list[Record]]:
         """What was read, in words, and its records."""
+        if not hasattr(self, "source"):
+            self.like_the_paper = False
+            return self.name, []
         if self.options.data == SAMPLE:
             self.depart("A small model-written sample, for trying the command: these results measure nothing.")
         return self.source.read(self.options.data)
