@@ -8,6 +8,7 @@ import torch
 from lm_eval.models.hf_steered import SteeredModel
 
 import steering
+from steering.artifacts.exports import export_seka
 from steering.models.pairs import read_pairs
 from steering.models.sites import sites
 from steering.models.tiny import FAMILIES, tiny_model, tiny_tokenizer
@@ -131,15 +132,17 @@ def test_the_distance_from_ccs_is_measured_or_said_to_be_missing(fresh, export, 
         assert [*map(float, re.findall(r"(\S+) nats", run.stdout))] == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize(("layers", "flag"), [("all", "all"), ("last2", "last2"), ("first2", "0,1"), ("1,3", "1,3")])
-@pytest.mark.parametrize("learn", [steering.learn_prism, steering.learn_seka])
-def test_the_export_names_the_layers_for_the_authors_loader(learn, layers, flag, export, tmp_path):
-    pairs = [fields for _, fields in read_pairs()[:2]]
-    artifact = learn(tiny_model("llama"), tiny_tokenizer(), pairs, delta_min=0, layers=layers)
-    assert f"--layers {flag}." in export(artifact, "authors", tmp_path / "m_pos_proj.pt").stdout
+@pytest.mark.parametrize(
+    ("layers", "flag"), [([0, 1, 2, 3], "all"), ([2, 3], "last2"), ([0, 1], "0,1"), ([1, 3], "1,3"), ([3, 2], "3,2")]
+)
+def test_the_export_names_the_layers_for_the_authors_loader(layers, flag, fresh, tmp_path):
+    seka = fresh("seka")
+    part = replace(seka, layers=tuple(layers), positive=seka.positive[layers], negative=seka.negative[layers])
+    assert f"--layers {flag}." in export_seka(part, tmp_path / "m_pos_proj.pt")[-1]
 
 
 def test_without_its_models_depth_the_layers_are_listed(fresh, as_authors, export, tmp_path):
+    assert "--layers all." in export(fresh("prism"), "authors", tmp_path / "out.pt").stdout
     assert "--layers 0,1,2,3." in export(as_authors(fresh("prism")), "authors", tmp_path / "out.pt").stdout
 
 
