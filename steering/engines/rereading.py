@@ -38,7 +38,8 @@ class RereadingStream(Stream):
     def _read(self, ids: Tensor, marked: Tensor) -> Tensor:
         """`marked` is as long as the prompt."""
         columns, prompt = torch.arange(len(ids))[None], len(marked)
-        places = {"all_but_first": columns > 0, "prompt": columns < prompt, "generated": columns >= prompt}
+        places = {"all_but_first": columns > 0, "first": columns == 0}
+        places |= {"prompt": columns < prompt, "generated": columns >= prompt}
         with ExitStack() as blocks:
             for each in self._steering:
                 if isinstance(each, AddedVectors | FixedVectors):

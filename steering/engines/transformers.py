@@ -81,7 +81,7 @@ class TransformersStream(Stream):
                         if each.positions != "generated":
                             where = "all" if each.positions == "prompt" else each.positions
                             prefill.enter_context(_adding(model, each, where))
-                        if each.positions != "prompt":
+                        if each.positions not in ("prompt", "first"):
                             later.append(each)
                     case AttentionBias():
                         self.add_bias(batch.attention.bool() & (batch.highlighted != each.inverted), each.biases)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..reference import prism_matrix
 
-Positions = Literal["all", "all_but_first", "prompt", "generated"]
+Positions = Literal["all", "all_but_first", "first", "prompt", "generated"]
 
 
 class HeadMatrices(NamedTuple):

@@ -14,7 +14,7 @@ from .buffers import Buffers
 from .calls import ASIDE, CUSTOM, DIRECT, GENERATED, PROMPT, Call, Threads, real_tokens
 from .prompt import Prompt, are_copies
 
-POSITIONS = ("all", "all_but_first", "prompt", "generated")
+POSITIONS = ("all", "all_but_first", "first", "prompt", "generated")
 _MASK = "mask"
 # What the buffers have room for. A larger batch doubles them, and so compiles once more.
 _ROWS, _TOKENS = 2**10, 2**20
@@ -157,7 +157,7 @@ class Selection:
 
     def _chosen(self, call: Call, tensors: _Tensors, row: Tensor, token: Tensor) -> Tensor:
         if self.kind == "all" or call.role == GENERATED:
-            return token >= 0
+            return token < 0 if self.kind == "first" else token >= 0
         if self.kind in ("prompt", "generated"):
             if call.role in (PROMPT, ASIDE):
                 generated = token >= len(token) - call.generated
@@ -165,8 +165,9 @@ class Selection:
                 generated = torch.zeros_like(token) + call.start > 0
             return generated if self.kind == "generated" else ~generated
         real = real_tokens(call, token.device)
-        if self.kind == "all_but_first":
-            return ~(_first_without_mask(call, token) if real is None else real[1])
+        if self.kind in ("first", "all_but_first"):
+            first = _first_without_mask(call, token) if real is None else real[1]
+            return first if self.kind == "first" else ~first
         column, width = token + call.start, tensors.shape[1]
         inside = (column >= 0) & (column < width)
         marked = tensors.marks[row[:, None] * width + column * inside] & inside
