@@ -14,25 +14,34 @@ from ..models.sites import geometry
 from ..storage.cache import digest, file_digest
 from .encoding import Batch
 from .engine import Engine, Finished, Stream
-from .values import HeadEdits, Steering
+from .values import AddedVectors, FixedVectors, HeadEdits, Steering
 
 if TYPE_CHECKING:
     from ..ports import Port
 
+_FUNCTIONS = {HeadEdits: "prism_logits", AddedVectors: "ccs_logits", FixedVectors: "vector_logits"}
+
 
 class PortEngine(Engine):
-    applies = (HeadEdits,)
+    applies = tuple(_FUNCTIONS)
 
     def __init__(self, port: "Port", like: Engine) -> None:
         """The port opens the model of the engine `like`."""
         self.port, self.name, self.config, self.encoder = port, f"the port {port.name}", like.config, like.encoder
-        if not port.offers("prism_logits"):
-            raise SteeringError(f"{self.name} has no prism_logits; benchmarks need a whole-model port")
+        if not any(map(port.offers, _FUNCTIONS.values())):
+            lacks = " or ".join(_FUNCTIONS.values())
+            raise SteeringError(f"{self.name} has no {lacks}; benchmarks need a whole-model port")
 
     def check(self, steering: Sequence[Any]) -> None:
         super().check(steering)
         if len(steering) != 1:
-            raise SteeringError(f"{self.name} applies exactly one set of head edits; use another engine or method")
+            raise SteeringError(f"{self.name} applies exactly one set of edits; use another engine or method")
+        if not self.port.offers(function := _FUNCTIONS[type(steering[0])]):
+            raise SteeringError(f"{self.name} has no {function}; use another engine or method")
+        if isinstance(steering[0], AddedVectors) and len(steering[0].vectors) != 1:
+            raise SteeringError(f"{self.name} adds a vector at exactly one block; use another engine or method")
+        if not isinstance(steering[0], HeadEdits):
+            return
         rows, channels = steering[0].rows, steering[0].channels
         if len(channels["key"].weight) != geometry(self.config).layers or list(rows) != list(rows.values()):
             raise SteeringError("a port needs an artifact with every layer; learn one, and choose with layers=")
@@ -40,7 +49,6 @@ class PortEngine(Engine):
             raise SteeringError(f"{self.name} does not steer values; use the method prism")
 
     def prefill(self, batch: Batch, steering: Sequence[Steering], chunk: int) -> Stream:
-        assert isinstance(steering[0], HeadEdits)
         return _PortStream(self, batch, steering[0], chunk)
 
     def identity(self) -> dict[str, str]:
@@ -61,7 +69,7 @@ class PortEngine(Engine):
 class _PortStream(Stream):
     """A port keeps no cache between calls, so each call reads the prompts again."""
 
-    def __init__(self, engine: PortEngine, batch: Batch, edits: HeadEdits, chunk: int) -> None:
+    def __init__(self, engine: PortEngine, batch: Batch, edits: Steering, chunk: int) -> None:
         self._engine, self._batch, self._edits, self._chunk = engine, batch, edits, chunk
         self._fed = batch.ids[:, :0]
 
@@ -74,10 +82,11 @@ class _PortStream(Stream):
 
     def feed(self, tokens: Tensor) -> Tensor:
         self._fed = torch.cat([self._fed, tokens], 1)
-        return self._call("prism_logits", use_cache=True, prefill_chunk=self._chunk)[:, -tokens.shape[1] :].float()
+        caching = {"use_cache": True, "prefill_chunk": self._chunk} if isinstance(self._edits, HeadEdits) else {}
+        return self._call(_FUNCTIONS[type(self._edits)], **caching)[:, -tokens.shape[1] :].float()
 
     def generate(self, limit: int, finished: Finished) -> list[list[int]]:
-        if not self._engine.port.offers("prism_generate"):
+        if not (isinstance(self._edits, HeadEdits) and self._engine.port.offers("prism_generate")):
             return super().generate(limit, finished)
         written = self._call("prism_generate", new_tokens=limit, num_beams=1, num_return_sequences=1).long().tolist()
         return [
@@ -86,15 +95,28 @@ class _PortStream(Stream):
         ]
 
     def _call(self, function: str, **options: Any) -> Tensor:
-        batch, key = self._batch, self._edits.channels["key"]
-        value = self._edits.channels.get("value", key._replace(gain=0.0))
-        learned = [each.numpy() for each in (key.matrix, key.weight, value.matrix, value.weight)]
-        options |= {"gain_k": key.gain, "gain_v": value.gain, "layers": list(self._edits.rows)}
+        batch, (tensors, settings) = self._batch, _arguments(self._edits)
+        parts = batch if isinstance(self._edits, HeadEdits) else (batch.ids, batch.attention)
+        learned, options = [each.numpy() for each in tensors], options | settings
         answers = []
         for rows in torch.arange(len(batch.ids)).split(1 if "batches" in self._engine.port.unsupported else 2**31):
             columns = batch.attention[rows].any(0).bool()
-            if function == "prism_logits":
+            if function != "prism_generate":
                 options["continuation"] = self._fed[rows].numpy()
-            prompts = (part[rows][:, columns].numpy() for part in batch)
+            prompts = (part[rows][:, columns].numpy() for part in parts)
             answers.append(self._engine.call(function, *prompts, *learned, **options)[0])
         return torch.cat(answers)
+
+
+def _arguments(edits: Steering) -> tuple[list[Tensor], dict[str, Any]]:
+    """What the port's function takes after the prompts, by place and by name."""
+    if isinstance(edits, HeadEdits):
+        key = edits.channels["key"]
+        value = edits.channels.get("value", key._replace(gain=0.0))
+        settings = {"gain_k": key.gain, "gain_v": value.gain, "layers": list(edits.rows)}
+        return [key.matrix, key.weight, value.matrix, value.weight], settings
+    assert isinstance(edits, AddedVectors | FixedVectors)
+    vectors, layers = torch.stack(list(edits.vectors.values())).float().cpu(), list(edits.vectors)
+    if isinstance(edits, AddedVectors):
+        return [vectors[0]], {"layer": layers[0], "alpha": edits.alpha}
+    return [vectors], {"layers": layers, "alpha": edits.alpha}

@@ -111,7 +111,7 @@ def test_an_engine_refuses_positions_that_it_does_not_list(engine, monkeypatch):
         engine.check([AddedVectors({0: torch.ones(48)}, 1, "prompt")])
 
 
-@pytest.mark.parametrize("value", [AddedVectors({0: torch.ones(48)}, 1), AttentionBias({}), HiddenHighlights()])
+@pytest.mark.parametrize("value", [AttentionBias({}), HiddenHighlights()])
 def test_an_engine_refuses_what_it_cannot_apply(port, engine, value):
     with pytest.raises(SteeringError, match=f"cannot apply {type(value).__name__}; use another engine"):
         PortEngine(port, engine).start(engine.encoder.encode([Prompt("The cat")]), [value])
