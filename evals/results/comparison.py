@@ -1,51 +1,203 @@
 """The gate: did any metric get worse between two runs on the same cases?"""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel
 
 from steering.errors import SteeringError
+from steering.io.documents import Document
 
-from .format import Estimate, Results, Row
-from .intervals import holm, p_below, paired
+from .format import FILE, Estimate, Results, Row, Run
+from .intervals import differences
+from .significance import detectable_fall, fewest_cases, holm, p_below
+from .statistics import change_of
 
-
-class Change(NamedTuple):
-    old: Row
-    new: Row
-    difference: Estimate
-    p: float  # Corrected for the number of metrics.
+MARGIN = 0.01
 
 
-def changes(old: Results, new: Results, margin: float) -> list[Change]:
-    """For each row of `old`, a test of whether it fell by more than the margin."""
-    if old.protocol != new.protocol:
-        raise _not_comparable(f"their protocols are {old.protocol} and {new.protocol}", "--protocol")
-    new_rows, tested = {row.name: row for row in new.rows}, []
-    for row in old.rows:
-        if row.is_fraction and margin >= 1:
+class Difference(BaseModel):
+    """Something other than the scores that two runs do not have in common."""
+
+    what: str
+    old: str | None
+    new: str | None
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.old or 'none'} → {self.new or 'none'}"
+
+
+class Pair(BaseModel):
+    """One model's old and new run."""
+
+    model: str
+    old: Run | None
+    new: Run | None
+    differences: list[Difference]
+
+
+class Change(BaseModel, use_attribute_docstrings=True):
+    model: str
+    task: str
+    method: str
+    metric: str
+    is_fraction: bool
+    lower_is_better: bool
+    old: float
+    new: float
+    change: Estimate
+    """New less old. Its `p` is for a fall of more than the margin, and is corrected for the number of rows."""
+    detectable: float | None
+    """The smallest true fall that would fail about four runs in five. It is null where none would."""
+    verdict: Literal["ok", "within noise", "regression"]
+
+    @property
+    def name(self) -> str:
+        return f"{self.metric} of {self.method} on {self.task}"
+
+
+class Comparison(Document):
+    """What `steering compare` found."""
+
+    format: Literal["steering-comparison"] = "steering-comparison"
+    version: int = 1
+    passed: bool
+    margin: float
+    level: float
+    pairs: list[Pair]
+    changes: list[Change]
+
+
+class _Match(NamedTuple):
+    model: str
+    before: Row
+    after: Row
+    change: Estimate
+    gains: np.ndarray
+    room: np.ndarray | None
+
+
+def results_files(run: Path) -> list[Path]:
+    """A run of several models has a folder for each."""
+    if not run.is_dir():
+        return [run]
+    inner = [] if (run / FILE).exists() else sorted(run.glob(f"[!.]*/{FILE}"))
+    return inner or [run / FILE]
+
+
+def paired_runs(old: Path, new: Path) -> dict[str, tuple[Results, Results]]:
+    """By model. Among several, a model is known by its folder, or else by its name."""
+    olds, news = ({file.parent.name: Results.load(file) for file in results_files(run)} for run in (old, new))
+    pairs = {}
+    for folder, before in olds.items():
+        namesakes = [each for each in news.values() if each.model.name == before.model.name]
+        if len(olds) == len(news) == 1:
+            namesakes = list(news.values())
+        if not (after := news.get(folder)) and len(namesakes) != 1:
+            raise _not_comparable(f"{new} has no one run of {before.model.name}; run both with the same --model")
+        pairs[folder if len(olds) > 1 else before.model.name] = before, after or namesakes[0]
+    return pairs
+
+
+def compare_runs(pairs: Mapping[str, tuple[Results, Results]], margin: float, level: float) -> Comparison:
+    """For each row of each model's old run, a test of whether it fell by more than the margin."""
+    matches = [match for model, (old, new) in pairs.items() for match in _matches(model, old, new, margin)]
+    corrected, strictest = holm([p_below(match.gains, -margin) for match in matches]), level / len(matches)
+    changes = [
+        Change(
+            model=model,
+            **before.model_dump(include={"task", "method", "metric", "is_fraction"}),
+            lower_is_better=before.lower_is_better,
+            old=before.value,
+            new=after.value,
+            change=change.model_copy(update={"p": p}),
+            detectable=detectable_fall(gains, room, margin, strictest),
+            verdict="regression" if p < level else "within noise" if gains.mean() < -margin else "ok",
+        )
+        for (model, before, after, change, gains, room), p in zip(matches, corrected, strict=True)
+    ]
+    passed, fewest = min(corrected) >= level, fewest_cases(strictest)
+    for match in matches if passed else ():
+        # No evidence could be stronger, so a pass would say nothing.
+        if len(match.gains) < fewest and match.gains.max() < -margin:
+            cause = f"every case fell in {match.before.name}, but they have too few cases in common to test that"
+            raise _not_comparable(f"{cause}; run both with the same --limit, of {fewest} or more")
+    described = [
+        Pair(model=model, old=old.run, new=new.run, differences=what_differs(old, new))
+        for model, (old, new) in pairs.items()
+    ]
+    return Comparison(passed=passed, margin=margin, level=level, pairs=described, changes=changes)
+
+
+def _matches(model: str, old: Results, new: Results, margin: float) -> Iterator[_Match]:
+    rows = {row.name: row for row in new.rows}
+    for before in old.rows:
+        if before.is_fraction and margin >= 1:
             raise SteeringError(
-                f"{row.name} lies between 0 and 1, so it can never fall by more than a margin of {margin:g}; "
+                f"{before.name} lies between 0 and 1, so it can never fall by more than a margin of {margin:g}; "
                 f"for {margin:g} points, give --margin {margin / 100:g}"
             )
-        before, after = old.tasks[row.task], new.tasks.get(row.task)
-        if after and before.data_hash != after.data_hash:
-            raise _not_comparable(f"they read other data for {row.task}", "--data")
-        if after and before.prompts_hash != after.prompts_hash:
-            raise _not_comparable(f"they ran other prompts of {row.task}", "--limit, --positions and --highlight")
+        if before.task in new.tasks and (found := obstacle(old, new, before.task)):
+            raise _not_comparable("; ".join(found))
         # A gate that passed over a missing row would pass a run that dropped it.
-        if not (match := new_rows.get(row.name)):
-            raise _not_comparable(f"the new one has no {row.name}", "--tasks and --methods")
-        difference = paired(old.scores_of(row), new.scores_of(match))
-        if difference is None or (difference.n < 2 and gain(row, difference).value < -margin):
-            raise _not_comparable(f"they have too few cases in common to test {row.name}", "--limit, of 2 or more")
-        tested.append((row, match, difference))
-    corrected = holm([p_below(gain(row, difference), -margin) for row, _, difference in tested])
-    return [Change(*each, p) for each, p in zip(tested, corrected, strict=True)]
+        if not (after := rows.get(before.name)):
+            raise _not_comparable(f"the new one has no {before.name}; run both with the same --tasks and --methods")
+        if not (change := change_of(old, before, new, after)):
+            raise _not_comparable(f"they have no case of {before.name} in common; run both with the same --limit")
+        scores = np.array([value for case, value in old.scores_of(before).items() if case in new.scores_of(after)])
+        room = (1 - scores if before.lower_is_better else scores) if before.is_fraction else None
+        yield _Match(model, before, after, change, gains_of(old, before, new, after), room)
 
 
-def gain(row: Row, change: Estimate) -> Estimate:
-    """The change, with the sign that makes a fall the bad way."""
-    return Estimate(value=-change.value, stderr=change.stderr, n=change.n) if row.lower_is_better else change
+def gains_of(old: Results, before: Row, new: Results, after: Row) -> np.ndarray:
+    """Each case's change, with the sign that makes a fall the bad way."""
+    return differences(old.scores_of(before), new.scores_of(after)) * (-1 if before.lower_is_better else 1)
 
 
-def _not_comparable(cause: str, options: str) -> SteeringError:
-    return SteeringError(f"the runs are not comparable, as {cause}; run both with the same {options}")
+def obstacle(old: Results, new: Results, task: str) -> tuple[str, str] | None:
+    """Why a task's scores in two runs cannot be held against each other, and what to do about it."""
+    before, after = old.tasks[task], new.tasks[task]
+    if old.protocol != new.protocol:
+        return f"their protocols are {old.protocol} and {new.protocol}", "run both with the same --protocol"
+    if before.revision != after.revision:
+        earlier, later = sorted((before, after), key=lambda used: used.revision)
+        cause = f"the old one has revision {before.revision} of {task} and the new one revision {after.revision}"
+        since = "; ".join(later.changes[earlier.revision - 1 :])
+        again = f"run the {'old' if earlier is before else 'new'} one again with this release"
+        return f"{cause} (what changed: {since})" if since else cause, again
+    if before.data_hash != after.data_hash:
+        return f"they read other data for {task}", "run both with the same --data"
+    if before.prompts_hash != after.prompts_hash:
+        return f"they ran other prompts of {task}", "run both with the same --limit, --positions and --highlight"
+    return None
+
+
+def _not_comparable(reason: str) -> SteeringError:
+    return SteeringError(f"the runs are not comparable, as {reason}")
+
+
+def what_differs(old: Results, new: Results) -> list[Difference]:
+    shared = [(task, method) for task, each in old.settings.items() for method in each]
+    shared = [(task, method) for task, method in shared if method in new.settings.get(task, {})]
+    before, after = _facts(old, shared), _facts(new, shared)
+    return [
+        Difference(what=what, old=before.get(what), new=after.get(what))
+        for what in before | after
+        if before.get(what) != after.get(what)
+    ]
+
+
+def _facts(results: Results, cells: list[tuple[str, str]]) -> dict[str, str]:
+    model, run = results.model, results.run
+    facts: dict[str, Any] = {"model": model.name, "model revision": model.revision, "model hash": model.hash}
+    facts |= {"dtype": model.dtype, "device": model.device, "chat template": "on" if results.chat else "off"}
+    for task, methods in results.settings.items():
+        facts[f"methods on {task}"] = ", ".join(sorted(methods))
+    for task, method in cells:
+        used = results.settings[task][method]
+        facts |= {f"{name} of {method} on {task}": value for name, value in (used.inputs | used.values).items()}
+    facts |= {f"version of {name}": version for name, version in results.versions.items()}
+    facts["commit"] = run and run.commit and run.commit[:12] + " with uncommitted changes" * run.dirty
+    return {what: str(value) for what, value in facts.items() if value is not None}

@@ -1,101 +1,138 @@
-"""The pictures of a report: curves over positions and over α, and where each target's steering goes."""
+"""The charts of a report: curves over positions and settings, trade-offs, and where each target's steering goes."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from scipy.special import softmax
 
-from steering.methods.ccs.method import VectorMethod
+from steering.reports.charts import Chart, Dot, Line
 
-from ..tasks.goemotions import WORDS, GoEmotions, word_fractions
-from .format import BASELINE, Results, Row, Sample
-from .tables import position
+from .format import BASELINE, Estimate, Results, Row, Sample, Sweep
+from .statistics import headline_metrics, on_curve
+from .tables import interval
 
-_AXES = {
-    "target_share": "Target's share (%)",
-    "others_probability": "Probability of the other five (%)",
-    "log_perplexity": "Perplexity per word",
-}
-Curves = dict[str, dict[float, str]]  # The methods that differ only in α, as their labels by α.
+_CURVE_AXES = {"exact_match": "Position of the gold passage", "topic_cosine": "Texts with the planted topic (%)"}
+_MOST_TICKS = 8
 
 
-def figures(results: Results, task: str, samples: dict[str, list[Sample]]) -> dict[str, Figure]:
-    """By caption. `samples` are the task's, by method."""
+def dot(x: float, estimate: Estimate, is_fraction: bool, name: str, mark: str = "", link: str = "") -> Dot:
+    """A fraction is drawn in percent."""
+    unit = 100 if is_fraction else 1
+    low, high = (None if edge is None else unit * edge for edge in (estimate.low, estimate.high))
+    return Dot(x, unit * estimate.value, low, high, f"{name}: {interval(estimate, is_fraction)}", mark, link)
+
+
+def _title(metric: str, row: Row) -> str:
+    return metric + " (%)" * row.is_fraction + ", lower is better" * row.lower_is_better
+
+
+def _styled(dots: dict[str, list[Dot]]) -> list[Line]:
+    steered = [name for name in dots if name != BASELINE]
+    return [Line(name, each, steered.index(name) if name in steered else None) for name, each in dots.items()]
+
+
+def curves(results: Results, task: str) -> list[Chart]:
+    """One for the metrics `NAME_at_N` of each name."""
+    placed: dict[str, list[tuple[int, Row]]] = defaultdict(list)
+    for row in results.rows:
+        if row.task == task and (point := on_curve(row.metric)):
+            placed[point[0]].append((point[1], row))
+    charts = []
+    for name, rows in placed.items():
+        places, methods = sorted({at for at, _ in rows}), list(dict.fromkeys(row.method for _, row in rows))
+        step = (places[-1] - places[0]) / 120  # Sideways, so that equal values do not hide each other.
+        dots = defaultdict(list)
+        for at, row in sorted(rows, key=lambda each: each[0]):
+            shift = step * (methods.index(row.method) - (len(methods) - 1) / 2)
+            dots[row.method].append(dot(at + shift, row, row.is_fraction, f"{row.method} at {at}"))
+        if len(places) > 1:
+            ticks = [(float(at), str(at)) for at in places] if len(places) <= _MOST_TICKS else None
+            charts.append(Chart(_title(name, row), _CURVE_AXES.get(name, "At"), _styled(dots), ticks))
+    return charts
+
+
+def sweeps(results: Results, task: str) -> list[Chart]:
+    """Each metric over the first swept setting, with a line for each method and value of the others."""
+    by_setting = defaultdict(list)
+    for sweep in [each for each in results.sweeps if each.task == task] or _named_sweeps(results, task):
+        by_setting[sweep.settings[0]].append(sweep)
+    return [chart for setting, each in by_setting.items() for chart in _over(results, task, setting, each)]
+
+
+def _named_sweeps(results: Results, task: str) -> list[Sweep]:
+    """Rows such as `ccs:alpha=0.1` and `ccs:alpha=0.2` are a sweep too."""
+    labels = defaultdict(list)
+    for label, used in results.settings[task].items():
+        parts = label.split(":")
+        for name in used.values:
+            labels[":".join(part for part in parts if not part.startswith(f"{name}=")), name].append(label)
+    return [
+        Sweep(task=task, method=method, settings=[name], labels=each)
+        for (method, name), each in labels.items()
+        if len(each) > 1
+    ]
+
+
+def _over(results: Results, task: str, setting: str, grids: list[Sweep]) -> Iterator[Chart]:
+    used = {label: results.settings[task][label].values for grid in grids for label in grid.labels}
+    values = list(dict.fromkeys(str(each.get(setting)) for each in used.values()))
+    is_numeric = all(type(each.get(setting)) in (int, float) for each in used.values())
+    if is_numeric:
+        values.sort(key=float)
+    # Values are evenly spaced, as grids are often geometric.
+    ticks = [(float(at), f"{float(value):.3g}" if is_numeric else value) for at, value in enumerate(values)]
     rows = {(row.method, row.metric): row for row in results.rows if row.task == task}
-    if placed := [row for row in rows.values() if position(row) is not None]:
-        return {"Exact match by the position of the gold passage, for each method.": _over_positions(placed)}
-    if task != GoEmotions.name:
-        return {}
-    curves: Curves = defaultdict(dict)
-    for label, settings in results.settings[task].items():
-        name = ":".join(part for part in label.split(":") if not part.startswith("alpha="))
-        curves[name][settings.values.get("alpha", 0.0)] = label
-    default = VectorMethod.Settings.model_fields["alpha"].default
-    usual = [each[min(each, key=lambda alpha: abs(alpha - default))] for each in curves.values()]
-    return {
-        "What steering does as α grows, with 95% intervals.": _over_alpha(curves, rows),
-        "The mean share of each word in percent, for each target.": _by_target(usual, samples),
-    }
+    for metric in headline_metrics(results, task):
+        dots = defaultdict(list)
+        for grid in grids:
+            for label in (label for label in grid.labels if (label, metric) in rows):
+                name = ", ".join([grid.method, *(f"{other}={used[label].get(other)}" for other in grid.settings[1:])])
+                row = rows[label, metric]
+                dots[name].append(dot(values.index(str(used[label].get(setting))), row, row.is_fraction, label))
+        if not dots or on_curve(metric):
+            continue
+        if plain := rows.get((BASELINE, metric)):
+            dots[BASELINE] = [dot(at, plain, plain.is_fraction, BASELINE) for at in (0, len(values) - 1)]
+        lines = _styled({name: sorted(each, key=lambda one: one.x) for name, each in dots.items()})
+        yield Chart(_title(metric, row), setting, lines, ticks[:: -(-len(ticks) // _MOST_TICKS)])
 
 
-def _edges(rows: list[Row]) -> np.ndarray:
-    """Values, lows and highs. A fraction is drawn in percent, and a logarithm as its power."""
-    edges = np.array([(row.value, row.low, row.high) for row in rows], dtype=float).T
-    return 100 * edges if rows[0].is_fraction else np.exp(edges)
+def tradeoffs(results: Results, task: str) -> list[Chart]:
+    """The effect against each side effect. A method's line follows its strength."""
+    if not (methods := {name: points for name, points in results.tradeoffs.get(task, {}).items() if points}):
+        return []
+    main = next(row for row in results.rows if row.task == task)
+
+    def lines(side_effect: str) -> list[Line]:
+        dots = defaultdict(list)
+        for name, points in methods.items():
+            for point in sorted(points, key=lambda point: point.strength):
+                note, x = f"{name} at {point.strength:g}×", max(0, getattr(point, side_effect))
+                dots[name].append(dot(x, point.effect, main.is_fraction, note, "best" * point.best))
+        return _styled(dots)
+
+    title = _title(main.metric, main)
+    return [
+        Chart(f"{title} against KL", "KL on unrelated text (square-root scale)", lines("kl"), x_scale="root"),
+        Chart(f"{title} against perplexity", "Perplexity on unrelated text", lines("perplexity"), x_scale="log"),
+    ]
 
 
-def _curve(axes: Axes, name: str, at: list[float], rows: list[Row]) -> None:
-    value, low, high = _edges(rows)
-    colour, line = ("black", "--") if name == BASELINE else (None, "-")
-    (drawn,) = axes.plot(at, value, color=colour, linestyle=line, marker="o", markersize=4, label=name)
-    axes.vlines(at, low, high, color=drawn.get_color(), alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+class Confusion(NamedTuple):
+    """The mean fraction of each word, in percent, under steering toward each."""
+
+    words: list[str]
+    percents: list[list[float]]
 
 
-def _over_positions(rows: list[Row]) -> Figure:
-    figure = Figure(figsize=(7, 3))
-    axes, methods = figure.subplots(), list(dict.fromkeys(row.method for row in rows))
-    positions = sorted({position(row) or 0 for row in rows})
-    step = max(1, positions[-1] - positions[0]) / 100  # Sideways, so that equal values do not hide each other.
-    for index, method in enumerate(methods):
-        at = [place + step * (index - (len(methods) - 1) / 2) for place in positions]
-        _curve(axes, method, at, [row for row in rows if row.method == method])
-    axes.set(xlabel="Position of the gold passage", ylabel="Exact match (%)", xticks=positions)
-    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    return figure
-
-
-def _over_alpha(curves: Curves, rows: dict[tuple[str, str], Row]) -> Figure:
-    metrics = [metric for metric in _AXES if any(metric == name for _, name in rows)]
-    figure = Figure(figsize=(3.7 * len(metrics), 3.3), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(metrics)), metrics, strict=True):
-        for name, labels in curves.items():
-            own = [rows[labels[alpha], metric] for alpha in sorted(labels)]
-            if name == BASELINE:
-                axes.axhline(_edges(own)[0, 0], color="black", linestyle="--", linewidth=1, label=name)
-            else:
-                _curve(axes, name, sorted(labels), own)
-        axes.set(xlabel="α", ylabel=_AXES[metric], yscale="linear" if own[0].is_fraction else "log")
-    figure.legend(*axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=4)
-    return figure
-
-
-def _by_target(labels: list[str], samples: dict[str, list[Sample]]) -> Figure:
-    columns = min(4, len(labels))
-    lines = -(-len(labels) // columns)
-    figure = Figure(figsize=(0.8 + 2.6 * columns, 3.4 * lines), layout="constrained")
-    for place, label in enumerate(labels):
-        fractions = defaultdict(list)
-        for sample in samples[label]:
-            if "target_share" in sample.metrics:
-                fractions[sample.id.rpartition("-")[2]].append(list(word_fractions(sample.responses).values()))
-        means = 100 * np.array([np.mean(fractions[target], axis=0) for target in WORDS])
-        axes = figure.add_subplot(lines, columns, place + 1)
-        axes.imshow(means, cmap="Blues", vmin=0, vmax=100)
-        for (y, x), mean in np.ndenumerate(means):
-            axes.text(x, y, f"{mean:.0f}", ha="center", va="center", color="white" if mean > 55 else "black", size=9)
-        axes.set_title(label, size=10)
-        axes.set_xticks(range(len(WORDS)), WORDS.values(), rotation=45, ha="right")
-        axes.set_yticks(range(len(WORDS)), [f"toward {target}" * (place % columns == 0) for target in WORDS])
-    return figure
+def confusion(docs: list[dict[str, Any]], samples: list[Sample]) -> Confusion | None:
+    """For a task that scores every class's word, in the order of its docs."""
+    scores = defaultdict(list)
+    for doc, sample in zip(docs, samples, strict=False):
+        if "target_share" in sample.metrics:
+            scores[doc["target"].strip()].append(sample.responses)
+    if not scores or any(len(one) != len(scores) for each in scores.values() for one in each):
+        return None
+    return Confusion(list(scores), [(100 * softmax(np.array(each), 1).mean(0)).tolist() for each in scores.values()])

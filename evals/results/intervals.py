@@ -1,48 +1,76 @@
-"""Intervals and paired tests over cases."""
+"""Intervals of a mean over cases, which hold for few cases and stay within the metric's range."""
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean, stdev
 
-from scipy import stats
+import numpy as np
+from scipy.special import betaincinv, stdtrit
 
 from .format import Estimate
 
 CONFIDENCE = 0.95
 
+_TAIL = (1 + CONFIDENCE) / 2
 
-def estimate(values: Sequence[float], *, is_fraction: bool = False) -> Estimate:
-    """The mean with Student's interval, or with Wilson's for a fraction whose cases are all 0 or 1."""
-    mean, n = fmean(values), len(values)
+
+def limits(values: Sequence[float], *, is_fraction: bool, metric: str) -> tuple[float, float]:
+    """The range of a metric. Results do not store it, so its name tells, unless its values say otherwise."""
+    least, most, inf = min(values), max(values), math.inf
+    if is_fraction:
+        return min(0, least), max(1, most)
+    if ("cosine" in metric or metric == "consistency") and max(most, -least) < 1.001:
+        return min(-1, least), max(1, most)
+    if metric == "log_probability" and most <= 0:
+        return -inf, 0
+    if metric in ("fluency", "bits_per_byte") or "perplexity" in metric:  # Fluency is an entropy or a log-probability.
+        return 0 if least >= 0 else -inf, 0 if least < 0 and most <= 0 else inf
+    return -inf, inf
+
+
+def estimate(values: Sequence[float], *, is_fraction: bool = False, metric: str = "") -> Estimate:
+    return _within(np.array(values), *limits(values, is_fraction=is_fraction, metric=metric))
+
+
+def differences(old: Mapping[str, float], new: Mapping[str, float]) -> np.ndarray:
+    """Over the cases that both have."""
+    return np.array([new[case] - value for case, value in old.items() if case in new])
+
+
+def paired(
+    old: Mapping[str, float], new: Mapping[str, float], *, is_fraction: bool = False, metric: str = ""
+) -> Estimate | None:
+    if not (changes := differences(old, new)).size:
+        return None
+    least, most = limits([*old.values(), *new.values()], is_fraction=is_fraction, metric=metric)
+    return _within(changes, least - most, most - least)
+
+
+def _within(values: np.ndarray, least: float, most: float) -> Estimate:
+    mean, n = math.fsum(values.tolist()) / len(values), len(values)
     if n < 2:
         return Estimate(value=mean, n=n)
-    stderr = stdev(values) / math.sqrt(n)
-    if is_fraction and set(values) <= {0, 1}:
-        low, high = stats.binomtest(int(sum(values)), n).proportion_ci(CONFIDENCE, "wilson")
-    else:
-        half = stats.t.ppf((1 + CONFIDENCE) / 2, n - 1) * stderr
-        low, high = (max(0, mean - half), min(1, mean + half)) if is_fraction else (mean - half, mean + half)
+    variance, smallest, largest = float(values.var()), float(values.min()), float(values.max())
+    stderr = math.sqrt(variance / (n - 1))
+
+    def upper(mean: float, smallest: float, largest: float, limit: float) -> float:
+        if limit < math.inf:
+            return _upper_bound(mean, variance, n, smallest, limit)
+        # Student's bound alone is too low for scores with a long tail.
+        assumed = _upper_bound(mean, variance, n, smallest, 2 * largest - smallest)
+        return max(assumed, mean + stdtrit(n - 1, _TAIL) * stderr)
+
+    low, high = 0 - upper(-mean, -largest, -smallest, -least), upper(mean, smallest, largest, most)
     return Estimate(value=mean, stderr=stderr, n=n, low=low, high=high)
 
 
-def paired(old: Mapping[str, float], new: Mapping[str, float]) -> Estimate | None:
-    """The change, over the cases that both have."""
-    changes = [new[case] - old[case] for case in old if case in new]
-    return estimate(changes) if changes else None
+def _upper_bound(mean: float, variance: float, n: int, smallest: float, limit: float) -> float:
+    """Gaffke's bound: a quantile of the mean under uniformly random weights, with one more case at the limit.
 
-
-def p_below(change: Estimate, bound: float) -> float:
-    """A one-sided t-test against the hypothesis that the true change is at least `bound`."""
-    if change.stderr is None:
-        return 1.0
-    if change.stderr == 0:
-        return float(change.value >= bound)
-    return float(stats.t.cdf((change.value - bound) / change.stderr, change.n - 1))
-
-
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's correction: the chance of any false alarm stays under the level, however the metrics are related."""
-    corrected, highest = [1.0] * len(p_values), 0.0
-    for rank, place in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
-        highest = corrected[place] = min(1.0, max(highest, (len(p_values) - rank) * p_values[place]))
-    return corrected
+    A beta distribution of the same mean and variance gives it. For scores of 0 and 1, that is Clopper and Pearson's.
+    """
+    if (width := limit - smallest) <= 1e-12 * abs(limit):
+        return max(mean, limit)
+    centre = ((n * mean + limit) / (n + 1) - smallest) / width
+    spread = n * (variance + (limit - mean) ** 2 / (n + 1)) / ((n + 1) * (n + 2) * width**2)
+    size = centre * (1 - centre) / spread - 1
+    return max(mean, min(limit, smallest + width * float(betaincinv(centre * size, (1 - centre) * size, _TAIL))))

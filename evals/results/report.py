@@ -1,21 +1,23 @@
 """The files of a finished run, with the HTML report."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from steering.io.files import replacing
-from steering.reports.pages import figure_uri, render_page
+from steering.reports.pages import render_page
 from steering.storage.cache import locked
 
-from . import tables
+from . import figures, statistics, tables
 from .build import Cell
-from .figures import figures
-from .format import BASELINE, FILE, Results
+from .format import BASELINE, FILE, PROMPTS, SAMPLES, Results, Row
 
-_TEMPLATE = Path(__file__).parent / "templates" / "report.html"
+TEMPLATES = Path(__file__).with_name("templates")
+HELPERS = {"tables": tables, "figures": figures, "statistics": statistics, "baseline": BASELINE}
+
 _EXAMPLES, _EXCERPT = 3, 400
 
 
@@ -28,8 +30,8 @@ def write_run(folder: Path, results: Results, cells: list[Cell]) -> None:
     samples = [{"task": cell.task.name, "method": cell.method} | dict(one) for cell in cells for one in cell.samples]
     texts = {
         FILE: json.dumps(results.model_dump(by_alias=True), indent=1, allow_nan=False) + "\n",
-        "prompts.jsonl": _json_lines(prompts),
-        "samples.jsonl": _json_lines(samples),
+        PROMPTS: _json_lines(prompts),
+        SAMPLES: _json_lines(samples),
         "results.md": tables.as_markdown(tables.results_sections(results)),
         "report.html": results_page(results, cells),
     }
@@ -48,26 +50,24 @@ def _json_lines(records: Iterable[dict[str, Any]]) -> str:
 
 
 def results_page(results: Results, cells: list[Cell]) -> str:
-    sections = []
-    for name, task in results.tasks.items():
-        rows = {(row.method, row.metric): row for row in results.rows if row.task == name}
-        metrics = list(dict.fromkeys(row.metric for row in rows.values() if tables.position(row) is None))
-        own = {cell.method: cell for cell in cells if cell.task.name == name}
-        drawn = figures(results, name, {method: cell.samples for method, cell in own.items()})
-        plain = own.pop(BASELINE, None)
-        sections.append(
-            dict(task)
-            | {"name": name, "metrics": metrics, "settings": results.settings[name], "rows": rows}
-            | {"pictures": {caption: figure_uri(figure) for caption, figure in drawn.items()}}
-            | {"flips": {method: _flips(plain, cell, metrics[0]) for method, cell in own.items() if plain and metrics}}
-        )
-    return render_page(_TEMPLATE, results=results, sections=sections, tables=tables, baseline=BASELINE)
+    flips: dict[str, dict[str, Any]] = defaultdict(dict)
+    confusions: dict[str, dict[str, Any]] = defaultdict(dict)
+    plain = {cell.task.name: cell for cell in cells if cell.method == BASELINE}
+    for cell in cells:
+        task = cell.task.name
+        if cell.method != BASELINE and task in plain:
+            main = next((row for row in results.rows if row.task == task), None)
+            flips[task][cell.method] = _flips(plain[task], cell, main) if main else []
+        if found := figures.confusion(cell.docs, cell.samples):
+            confusions[task][cell.method] = found
+    return render_page(TEMPLATES / "report.html", results=results, flips=flips, confusions=confusions, **HELPERS)
 
 
-def _flips(plain: Cell, steered: Cell, metric: str) -> list[dict[str, Any]]:
+def _flips(plain: Cell, steered: Cell, main: Row) -> list[dict[str, Any]]:
     """The prompts on which a method did better and worse than the baseline, largest change first."""
+    metric, better = main.metric, -1 if main.lower_is_better else 1
     moves = [
-        (new.metrics[metric] - old.metrics[metric], doc, old, new)
+        (better * (new.metrics[metric] - old.metrics[metric]), doc, old, new)
         for doc, old, new in zip(plain.docs, plain.samples, steered.samples, strict=False)
         if metric in old.metrics and metric in new.metrics
     ]

@@ -5,12 +5,13 @@ from typing import NamedTuple
 from steering.reports import markdown
 from steering.reports.text import one_line
 
-from .comparison import Change, gain
 from .format import BASELINE, Estimate, Results, Row, SettingsUsed
+from .statistics import is_significant
 
 LEGEND = (
     "Fractions are in percent, and higher is better. Brackets hold 95% intervals over cases. "
-    f"Δ is the paired difference from {BASELINE}."
+    f"Δ is the paired difference from {BASELINE}, and * marks one that an exact test supports, "
+    f"corrected for the number of rows. Time and memory are multiples of {BASELINE}'s."
 )
 _ORIGINS = {
     "paper": "the paper's, tuned for its own pairs",
@@ -18,6 +19,7 @@ _ORIGINS = {
     "tuned": "tuned on validation cases",
     "untuned": "not tuned for this model and task: see --tune",
     "given": "given",
+    "saved": "from a file of saved settings",
 }
 
 
@@ -34,16 +36,12 @@ def interval(estimate: Estimate | None, is_fraction: bool, sign: str = "") -> st
     return f"{value} ({low}, {high})" if low else value
 
 
-def position(row: Row) -> int | None:
-    _, found, number = row.metric.rpartition("_at_")
-    return int(number) if found and number.isdigit() else None
-
-
 def settings_text(settings: SettingsUsed) -> str:
     values = ", ".join(f"{name}={value}" for name, value in settings.values.items())
     files = "".join(f"; {name}: {value}" for name, value in settings.inputs.items() if isinstance(value, str))
     given = f"; given: {', '.join(settings.given)}" if settings.given and settings.origin != "given" else ""
-    return f"{values} ({_ORIGINS[settings.origin]}{given}){files}"
+    text = f"{values} ({_ORIGINS[settings.origin]}{given}){files}" if values else ""
+    return ". ".join(filter(None, [text, " ".join(settings.notes)]))
 
 
 class Section(NamedTuple):
@@ -53,19 +51,30 @@ class Section(NamedTuple):
     remarks: list[str]
 
 
+def difference(change: Estimate | None, is_fraction: bool) -> str:
+    return interval(change, is_fraction, "+") + " *" * is_significant(change)
+
+
+def overhead(results: Results, task: str, method: str) -> list[str]:
+    """Time, then peak memory."""
+    return ["" if ratio is None else f"{ratio:.2f}×" for ratio in results.overhead(task, method)]
+
+
 def results_sections(results: Results) -> list[Section]:
     model = results.model
     title = f"{model.name}, {model.dtype} on {model.device}, {results.protocol} protocol"
-    sections = [Section(title, LEGEND, {}, [])]
+    sections = [Section(title + ", with the chat template" * results.chat, LEGEND, {}, [])]
     for name, task in results.tasks.items():
         rows = [row for row in results.rows if row.task == name]
         columns = {
             "Method": [row.method for row in rows],
             "Metric": [row.metric for row in rows],
             "Value": [interval(row, row.is_fraction) for row in rows],
-            "Δ": [interval(row.difference, row.is_fraction, "+") for row in rows],
+            "Δ": [difference(row.difference, row.is_fraction) for row in rows],
             "Paper": [number(row.paper, row.is_fraction) for row in rows],
             "n": [str(row.n) for row in rows],
+            "Time": [overhead(results, name, row.method)[0] for row in rows],
+            "Memory": [overhead(results, name, row.method)[1] for row in rows],
         }
         settings = results.settings[name].items()
         sections.append(
@@ -73,33 +82,52 @@ def results_sections(results: Results) -> list[Section]:
                 name,
                 " ".join([f"{task.cases} test cases of {task.data}.", *task.notes]),
                 {heading: cells for heading, cells in columns.items() if any(cells)},
-                [f"{method}: {settings_text(each)}" for method, each in settings if each.values],
+                [f"{method}: {settings_text(each)}" for method, each in settings if each.values or each.notes],
             )
         )
+        sections += filter(None, [_contrasts(results, name), tradeoffs_section(results, name)])
     return sections
 
 
-def changes_section(changes: list[Change], level: float, margin: float) -> Section:
-    def verdict(change: Change) -> str:
-        if change.p < level:
-            return "REGRESSION"
-        way = "higher" if change.old.lower_is_better else "lower"
-        return f"{way}, within noise" if gain(change.old, change.difference).value < -margin else "ok"
+def contrasts(results: Results, task: str) -> list[tuple[Row, str]]:
+    """On the main metric: each method against its controls, and the best method against the rest."""
+    rows = [row for row in results.rows if row.task == task]
+    rows = [row for row in rows if row.metric == rows[0].metric and row.differences]
+    settings = results.settings[task]
+    controlled = [(row, other) for row in rows for other in row.differences if settings[other].control_of == row.method]
+    rows = [row for row in rows if not settings[row.method].control_of]
+    best = sorted(rows, key=lambda row: row.value if row.lower_is_better else -row.value)[:1]
+    return controlled + [(row, other) for row in best for other in row.differences if not settings[other].control_of]
 
+
+def _contrasts(results: Results, task: str) -> Section | None:
+    if not (pairs := contrasts(results, task)):
+        return None
     columns = {
-        name.capitalize(): [getattr(one.old, name) for one in changes] for name in ("task", "method", "metric")
-    } | {
-        "Old": [number(one.old.value, one.old.is_fraction) for one in changes],
-        "New": [number(one.new.value, one.old.is_fraction) for one in changes],
-        "Change": [interval(one.difference, one.old.is_fraction, "+") for one in changes],
-        "n": [str(one.difference.n) for one in changes],
-        "p": [f"{one.p:.2g}" for one in changes],
-        "Verdict": [verdict(one) for one in changes],
+        "Method": [row.method for row, _ in pairs],
+        "Against": [other + " (control)" * bool(results.settings[task][other].control_of) for _, other in pairs],
+        "Difference": [difference(row.differences[other], row.is_fraction) for row, other in pairs],
     }
-    fallen = columns["Verdict"].count("REGRESSION")
-    title = f"{'FAILED' if fallen else 'Passed'}: {fallen} of {len(changes)} metrics regressed"
-    text = f"One-sided paired t-tests for a fall of more than {margin:g}, with Holm's correction, at level {level:g}."
-    return Section(title, text, columns, [])
+    return Section(f"{task}: between methods", f"Paired differences in {pairs[0][0].metric}.", columns, [])
+
+
+def tradeoffs_section(results: Results, task: str) -> Section | None:
+    if not (points := [(name, point) for name, each in results.tradeoffs.get(task, {}).items() for point in each]):
+        return None
+    main = next(row for row in results.rows if row.task == task)
+    columns = {
+        "Method": [name for name, _ in points],
+        "Strength": [f"{point.strength:g}×" for _, point in points],
+        "Effect": [interval(point.effect, main.is_fraction) for _, point in points],
+        "KL": [f"{point.kl:.3g}" for _, point in points],
+        "Perplexity": [f"{point.perplexity:.4g}" for _, point in points],
+        "Trade-off": ["best" * point.best for _, point in points],
+    }
+    text = (
+        f"The effect is {main.metric} on {points[0][1].effect.n} cases. KL from the unsteered model, in nats, and "
+        "perplexity are for each token of unrelated text. No point beats a best trade-off in both effect and KL."
+    )
+    return Section(f"{task}: effect and side effects", text, columns, [])
 
 
 def as_markdown(sections: list[Section]) -> str:

@@ -39,7 +39,7 @@ def test_every_task_runs_under_every_method(bench):
     assert {"name", "revision", "hash"} <= set(results["model"]) and "torch" in results["versions"]
     assert len(done.samples) == 7 * (3 * 2 + 2 * 2)
     page = (done.out / "report.html").read_text()
-    assert page.count("data:image/png") == 1 and "http://" not in page and "https://" not in page
+    assert page.count("Position of the gold passage") == 1 and "http://" not in page and "https://" not in page
     for text in (page, done.stdout, (done.out / "results.md").read_text(), json.dumps(results["tasks"])):
         assert text.count("A small model-written sample") == 4
     assert "counterfact, prism_v" in done.stderr

@@ -2,8 +2,10 @@ import copy
 import json
 from pathlib import Path
 from statistics import fmean
+from xml.etree import ElementTree
 
 import pytest
+from made_up import made_up, store
 
 from steering.evals.results.format import Results
 from steering.evals.results.report import results_page
@@ -61,8 +63,8 @@ def test_a_margin_under_which_nothing_could_fail_is_refused(compare, results, ma
 
 
 def test_the_correction_counts_the_metrics(compare, results):
-    # Four losses in 24 cases: t = −2.0 against the margin, so p = 0.028 alone and 0.11 among four metrics.
-    old, new = (rescored(results, "prism", "efficacy", [0] * lost + [1] * (24 - lost)) for lost in (0, 4))
+    # Five losses in 24 cases: p = 1/32 alone, and 1/8 among four metrics.
+    old, new = (rescored(results, "prism", "efficacy", [0] * lost + [1] * (24 - lost)) for lost in (0, 5))
     done = compare(old, new)
     assert done.returncode == 0 and "lower, within noise" in done.stdout
     old["rows"] = [row for row in old["rows"] if (row["method"], row["metric"]) == ("prism", "efficacy")]
@@ -75,6 +77,10 @@ def test_the_correction_counts_the_metrics(compare, results):
         (lambda run: run.update(protocol="released"), "their protocols"),
         (lambda run: run["tasks"]["counterfact"].update(data_hash="0"), "other data"),
         (lambda run: run["tasks"]["counterfact"].update(prompts_hash="0"), "other prompts"),
+        (
+            lambda run: run["tasks"]["counterfact"].update(revision=2, changes=["labels lost a space"], data_hash="0"),
+            "revision 2 (what changed: labels lost a space); run the old one again",
+        ),
         (lambda run: run["rows"].pop(), "has no paraphrase of prism"),
         (lambda run: run["rows"][0].update(value=0.999), "disagree"),
         (lambda run: run.pop("scores"), "'scores' is missing"),
@@ -93,3 +99,57 @@ def test_bench_writes_what_compare_reads(bench, cli):
     first, shorter = bench("--limit", 3), bench("--limit", 2, out="shorter")
     assert cli("compare", first.out, first.out / "results.json").returncode == 0
     assert cli("compare", first.out, shorter.out).returncode == 2
+
+
+def run_of(folder, right, n=20, method="mine", **fields):
+    scores = {"vanilla": {"accuracy": [0] * n}, method: {"accuracy": [case < right for case in range(n)]}}
+    return store(made_up(scores, **fields), folder)
+
+
+REPORTS = {"--json": "c.json", "--junit": "c.xml", "--markdown": "c.md", "--html": "c.html"}
+
+
+def test_every_report_says_what_differs_and_what_was_detectable(cli, tmp_path):
+    name, options = "<i>a|b\x1b", [word for option, file in REPORTS.items() for word in (option, tmp_path / file)]
+    old = run_of(tmp_path / "old", 18, method=name, values={name: {"gain": 2}})
+    new = run_of(tmp_path / "new", 3, method=name, values={name: {"gain": 0}}, model="org/other")
+    done = cli("compare", old, new, *options)
+    texts = {file: (tmp_path / file).read_text() for file in REPORTS.values()}
+    assert done.returncode == 1 and "<i>" not in texts["c.md"] + texts["c.html"]
+    for text in (done.stdout, texts["c.md"], texts["c.html"]):
+        assert text.index("model: org/small → org/other") < text.index("on facts: 2 → 0") < text.index("REGRESSION")
+        assert "In 1 of 2 metrics no fall could have been detected" in text
+    plain, mine = json.loads(texts["c.json"])["changes"]
+    assert (plain["detectable"], mine["verdict"]) == (None, "regression") and 6 / 20 < mine["detectable"] < 9 / 20
+    suite = ElementTree.fromstring(texts["c.xml"])[0]
+    assert [suite.get(count) for count in ("tests", "failures", "skipped")] == ["2", "1", "1"]
+
+    assert cli("compare", old, tmp_path / "missing", *options).returncode == 2
+    assert not any((tmp_path / file).exists() for file in REPORTS.values())
+
+
+@pytest.mark.parametrize("file", ["results.json", "samples.jsonl"])
+def test_no_report_destroys_a_run(cli, tmp_path, file):
+    content = ((run := run_of(tmp_path, 5)) / file).read_text()
+    assert cli("compare", run, run, "--json", run / file).returncode == 2 and (run / file).read_text() == content
+
+
+def test_runs_of_several_models_are_paired_by_model(cli, tmp_path):
+    for run, model, right in [("old", "a", 18), ("old", "b", 18), ("new", "a", 18), ("new", "b", 2), ("less", "a", 18)]:
+        run_of(tmp_path / run / model, right, model=f"org/{model}")
+    done = cli("compare", tmp_path / "old", tmp_path / "new")
+    assert [line.split()[0] for line in done.stdout.splitlines() if "REGRESSION" in line] == ["b"]
+    assert cli("compare", tmp_path / "less", tmp_path / "new").returncode == 0
+    done = cli("compare", tmp_path / "old", tmp_path / "less")
+    assert done.returncode == 2 and "org/b" in done.stderr
+
+
+def test_a_fall_in_all_of_too_few_cases_does_not_pass(cli, tmp_path):
+    done = cli("compare", run_of(tmp_path / "old", 4, n=4), run_of(tmp_path / "new", 0, n=4))
+    assert done.returncode == 2 and "--limit, of 6 or more" in done.stderr
+    assert cli("compare", run_of(tmp_path / "old", 6, n=6), run_of(tmp_path / "new", 0, n=6)).returncode == 1
+
+
+def test_a_rise_is_the_regression_where_lower_is_better(cli, tmp_path):
+    low, high = (store(made_up({"mine": {"log_perplexity": [at] * 9}}), tmp_path / str(at)) for at in (3, 4))
+    assert (cli("compare", low, high).returncode, cli("compare", high, low).returncode) == (1, 0)

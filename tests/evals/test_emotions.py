@@ -92,7 +92,7 @@ def test_a_sweep_is_reported_and_resumes(emotions, monkeypatch):
     assert len({fmean(each["log_perplexity"].values()) for each in list(scores.values())[:5]}) == 5
     assert scores["unprojected:alpha=0"]["log_perplexity"] == pytest.approx(scores["vanilla"]["log_perplexity"])
     assert list(scores["vanilla"]["target_share"].values()) == pytest.approx([1 / 6] * 2)
-    assert (done.out / "report.html").read_text().count("<img") == 2
+    assert all(title in (done.out / "report.html").read_text() for title in ("swept settings", "steering goes"))
     assert "ccs:alpha=0.2" in (done.out / "results.md").read_text()
     monkeypatch.delattr(runner, "answer")
     monkeypatch.delattr("steering.methods.ccs.method.learn_moments")

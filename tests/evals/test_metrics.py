@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from steering.evals.results.intervals import estimate, holm, p_below, paired
 from steering.evals.tasks.biasbios import BiasBios
 from steering.evals.tasks.bios import OCCUPATIONS
 from steering.evals.tasks.counterfact import CounterFact
@@ -132,17 +131,3 @@ def test_fluency_and_consistency_come_from_the_unsteered_model():
     expected = {"fluency": -model(**whole, labels=labels).loss.item(), "consistency": cosine.item()}
     assert judge.rate(context, question, output) == pytest.approx(expected, abs=1e-5)
     assert judge.rate(context, question, "") == {"consistency": 0}
-
-
-def test_intervals():
-    assert estimate([0.0] * 10, is_fraction=True).high == pytest.approx(1.96**2 / (10 + 1.96**2), abs=1e-4)
-    expected = {"value": 2, "stderr": 3**-0.5, "n": 3, "low": 2 - 4.3027 / 3**0.5, "high": 2 + 4.3027 / 3**0.5}
-    assert dict(estimate([1.0, 2.0, 3.0])) == pytest.approx(expected, 1e-3)
-    assert dict(estimate([0.5])) == {"value": 0.5, "stderr": None, "n": 1, "low": None, "high": None}
-
-
-def test_paired_test_and_correction():
-    change = paired({"a": 5, "b": 9, "c": 0}, {"b": 6, "a": 4})
-    assert (change.value, change.stderr, change.n) == pytest.approx((-2, 1, 2))
-    assert p_below(change, -1) == pytest.approx(0.25)  # t = −1 with one degree of freedom
-    assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
