@@ -7,6 +7,9 @@ from .format import BASELINE, Estimate, Results, Row
 from .intervals import differences, estimate, paired
 from .significance import LEVEL, holm, p_either_way
 
+# A report marks differences between methods and falls over time, and gives each half of its level.
+MARKING_LEVEL = LEVEL / 2
+
 _FEW_METHODS = 12
 
 
@@ -23,7 +26,7 @@ def headline_metrics(results: Results, task: str) -> list[str]:
 
 
 def is_significant(difference: Estimate | None) -> bool:
-    return difference is not None and difference.p is not None and difference.p < LEVEL
+    return difference is not None and difference.p is not None and difference.p < MARKING_LEVEL
 
 
 def value_of(results: Results, row: Row) -> Estimate:
@@ -39,8 +42,8 @@ def restated(results: Results) -> Results:
     return restated_together([results])[0]
 
 
-def restated_together(runs: list[Results], families: int = 1) -> list[Results]:
-    """One correction covers them all. A report with several `families` of tests divides its level among those."""
+def restated_together(runs: list[Results]) -> list[Results]:
+    """One correction covers the tests of all of them, as a reader of one site sees them all."""
     copies, tested = [], []
     for results in runs:
         rows = [
@@ -52,7 +55,7 @@ def restated_together(runs: list[Results], families: int = 1) -> list[Results]:
                 p = p_either_way(differences(results.scores_of(first), results.scores_of(second)))
                 tested.append((first, second, change, p))
     for (first, second, change, _), p in zip(tested, holm([p for *_, p in tested]), strict=True):
-        change.p = min(1.0, families * p)
+        change.p = p
         if first.method == BASELINE:
             second.difference = change
         else:

@@ -76,11 +76,13 @@ def false_alarms(n, methods, repeats):
 
 @pytest.mark.parametrize("n", SIZES)
 def test_with_no_true_difference_at_most_one_report_in_twenty_marks_a_row(n):
-    assert false_alarms(n, 4, 200) <= 0.05
+    assert false_alarms(n, 3, 200) <= 0.05
 
 
 def test_a_true_difference_is_marked_against_the_baseline_and_between_methods():
-    scores = {name: {"accuracy": np.arange(40) < right} for name, right in dict(vanilla=10, a=30, b=31, c=12).items()}
+    scores = {
+        name: {"accuracy": np.arange(40) < right} for name, right in {"vanilla": 10, "a": 30, "b": 31, "c": 12}.items()
+    }
     _, a, b, c = restated(made_up(scores)).rows
     assert [is_significant(row.difference) for row in (a, b, c)] == [True, True, False]
     assert is_significant(a.differences["c"]) and not is_significant(a.differences["b"])

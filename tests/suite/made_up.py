@@ -45,7 +45,9 @@ def store(results, folder, prompt="😀 Ann lives in Oslo. Where?", span=(15, 19
             for case in cases:
                 own = {metric: each[case] for metric, each in metrics.items()}
                 output = "Oslo" if next(iter(own.values())) else "Rome"
-                samples.append(dict(task=task, method=method, id=case, case=case, output=output, metrics=own))
+                samples.append(
+                    {"task": task, "method": method, "id": case, "case": case, "output": output, "metrics": own}
+                )
     for name, lines in ((PROMPTS, prompts), (SAMPLES, samples)):
         (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder
