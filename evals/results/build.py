@@ -12,8 +12,9 @@ from steering.storage.provenance import revision
 
 from ..tasks.task import Doc, Task
 from .format import BASELINE, DataUsed, ModelUsed, Results, Row, Sample, Scores, SettingsUsed
-from .intervals import estimate, paired
+from .intervals import estimate
 from .published import paper_score
+from .statistics import restated
 
 
 class Cell(NamedTuple):
@@ -43,7 +44,7 @@ def build_results(cache: Cache, cells: list[Cell]) -> Results:
         scores[cell.task.name][cell.method] = case_scores(cell.samples)
     model, packages = cache.model, ("steering-suite", "torch", "transformers", "lm-eval")
     name, dtype, commit = model.config.name_or_path, str(model.dtype).removeprefix("torch."), revision(model.config)
-    return Results(
+    results = Results(
         model=ModelUsed(name=name, revision=commit, hash=cache.model_digest, dtype=dtype, device=model.device.type),
         protocol=cells[0].task.options.protocol,
         versions={"python": platform.python_version()} | {package: version(package) for package in packages},
@@ -52,6 +53,7 @@ def build_results(cache: Cache, cells: list[Cell]) -> Results:
         rows=[row for cell in cells for row in _rows(name, cell.task, cell.method, scores[cell.task.name])],
         scores=scores,
     )
+    return restated(results)
 
 
 def _data(task: Task, docs: list[Doc]) -> DataUsed:
@@ -69,7 +71,7 @@ def _rows(model: str, task: Task, method: str, scores: dict[str, Scores]) -> Ite
             method=method,
             metric=metric,
             share=is_fraction,
-            difference=None if method == BASELINE else paired(scores.get(BASELINE, {}).get(metric, {}), values),
+            difference=None,
             paper=paper_score(model, task.name, method, metric) if comparable else None,
             lower_is_better=metric in task.lower_is_better,
         )

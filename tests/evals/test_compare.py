@@ -41,7 +41,7 @@ def rescored(results, method, metric, values):
 
 def test_the_stored_file_opens_whole(results):
     loaded = Results.load(STORED)
-    assert loaded.model_dump(by_alias=True) == results
+    assert loaded.model_dump(by_alias=True, exclude_unset=True) == results
     assert [row["n"] for row in results["rows"]] == [24] * 4
     for text in (as_markdown(results_sections(loaded)), results_page(loaded, [])):
         assert all(f"{100 * row['value']:.1f}" in text for row in results["rows"])
