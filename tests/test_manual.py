@@ -1,4 +1,4 @@
-"""The examples of docs/, run as a reader would type them, in a folder outside the checkout."""
+"""The manual, followed as a reader would follow it, in a folder outside the checkout."""
 
 import os
 import re
@@ -10,37 +10,100 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {path.relative_to(ROOT).as_posix(): path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
 # A page that goes on with the files of another.
-SEQUELS = {"steering.md": "artifacts.md"}
+SEQUELS = {"docs/steering.md": "docs/artifacts.md"}
+# It has a test of its own, which also reads the site that it builds.
+TESTED_ELSEWHERE = "docs/tutorials/benchmark.md"
+NUMBER = r"-?\d[\d.]*(?:e[+-]\d+)?"
 
 
 def examples(page):
-    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    return blocks + (examples(page.with_name(SEQUELS[page.name])) if page.name in SEQUELS else [])
+    """The language, file name and text of each block. The README's install commands are left to .ci/run."""
+    blocks = re.findall(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', PAGES[page].read_text("utf-8"), re.S | re.M)
+    wanted = [each for each in blocks if each[1] or each[0] in ("sh", "python", "console")]
+    sequel = examples(SEQUELS[page]) if page in SEQUELS else []
+    return [each for each in wanted if not each[2].startswith("python3 -m venv")] + sequel
 
 
-# The README's own commands install the package, so .ci/run runs them.
+def shows(shown, printed):
+    """`…` stands for any lines. Spacing may differ, and so may numbers, apart from a verdict's counts."""
+
+    def pattern(line):
+        if line == "…":
+            return r"(?:.*\n)*?"
+        parts = [line] if re.match("(PASSED|FAILED):", line) else re.split(NUMBER, line)
+        return NUMBER.join(map(re.escape, parts)) + "\n"
+
+    def lines(text):
+        return [" ".join(line.split()) for line in text.splitlines() if line.strip()]
+
+    return bool(re.fullmatch("".join(map(pattern, lines(shown))), "".join(f"{line}\n" for line in lines(printed))))
+
+
+def test_shown_output_is_held_to_its_words_and_counts():
+    printed = "P8  passed  3%\nP9  failed  2e+05×\nFAILED: 1 passed, 1 failed\n"
+    assert shows("P8 passed 12%\n…\nFAILED: 1 passed, 1 failed", printed)
+    assert not any(
+        shows(each, printed) for each in ("P8 failed 3%\n…", "P8 passed 3%", "…\nFAILED: 2 passed, 1 failed")
+    )
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES[1:] if examples(page) and page.name not in SEQUELS.values()], ids=lambda p: p.name
+    "page", [each for each in PAGES if examples(each) and each not in {*SEQUELS.values(), TESTED_ELSEWHERE}]
 )
-def test_the_examples_run(page, tmp_path):
-    if page.name == "kernels.md":
+def test_the_examples_run_and_print_what_is_shown(page, tmp_path):
+    if page == "docs/kernels.md":
         pytest.importorskip("triton")
-    shutil.copytree(ROOT / "docs" / "examples", tmp_path / "docs" / "examples")
+    clone = tmp_path / "steering-suite" if "tutorials" in page else tmp_path
+    shutil.copytree(ROOT / "docs" / "examples", clone / "docs" / "examples")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = os.environ | {"PATH": path, "STEERING_CACHE": str(tmp_path / "cache")}
-    for language, code in examples(page):
-        command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
+
+    def run(*command, status=0):
         done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-        assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+        assert done.returncode == status, f"{command[-1]}\n{done.stdout}\n{done.stderr}"
+        return done.stdout
+
+    for language, name, code in examples(page):
+        if name:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(code, "utf-8")
+        elif language == "sh":
+            run("sh", "-ec", code)
+        elif language == "python":
+            printed = run(sys.executable, "-c", code)
+            assert all(each in printed for each in re.findall(r"# It prints: (.*)", code)), printed
+        else:
+            for command, shown in re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", code, re.M):
+                printed = run("sh", "-ec", command, status=int("\nFAILED: " in shown))
+                assert shows(shown, printed), f"{command}\n{printed}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / name if name else page
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text("utf-8")):
+        target = PAGES[page].parent / name if name else PAGES[page]
         assert target.exists(), name
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_manual_builds_and_describes_every_public_name(tmp_path):
+    import steering
+
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "api" / "index.html").read_text("utf-8")
+    assert [name for name in steering.__all__ if f'id="steering.{name}"' not in page] == []
+
+
+def test_the_reference_lists_every_command():
+    from typer.main import get_command
+
+    from steering.cli import app
+
+    listed = re.findall(r"^\| `([a-z]+)[ `].*\| It ", PAGES["docs/reference.md"].read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(get_command(app).commands)

@@ -1,0 +1,66 @@
+site_name: steering-suite
+site_description: Is this implementation of LLM steering right, and does it help?
+site_dir: build/manual
+
+theme:
+  name: material
+  font: false # The manual asks nothing of the network.
+  features: [content.code.copy, navigation.sections]
+
+nav:
+  - index.md
+  - Tutorials:
+      - tutorials/gate.md
+      - tutorials/validate.md
+      - tutorials/benchmark.md
+  - Checking:
+      - ports.md
+      - ci.md
+      - faults.md
+      - methods.md
+  - Steering:
+      - steering.md
+      - models.md
+      - artifacts.md
+      - engines.md
+      - compiling.md
+      - kernels.md
+  - Benchmarking:
+      - benchmarks.md
+      - tasks.md
+      - ccs-benchmark.md
+      - reports.md
+  - Reference:
+      - reference.md
+      - api.md
+      - formats.md
+      - glossary.md
+      - architecture.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      # Anchors as GitHub makes them, so that one link serves both.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
