@@ -177,7 +177,7 @@ def test_a_port_that_changes_folder_moves_no_report(numpy_port, workers):
 def test_a_small_file_is_read_in_little_memory():
     Path("known.txt").write_text("# None so far.\n")
     program = """
-import resource, sys, steering.checks.session, steering.cli
+import resource, hypothesis, numpy, pytest, steering.cli
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (900 << 20),) * 2)
 steering.cli.main()
