@@ -29,7 +29,7 @@ def read_expected_failures(path: Path) -> dict[str, str]:
 
 
 def _records(path: Path) -> Iterator[tuple[str, object, object]]:
-    with contextlib.suppress(NoRecords):  # Every failure has been mended.
+    with contextlib.suppress(NoRecords):  # Every failure has been fixed.
         for place, fields in read_table(path, ("id", "reason")):
             yield place, fields["id"], fields["reason"]
 

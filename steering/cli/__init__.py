@@ -48,7 +48,7 @@ def _root(
 ) -> None:
     """Is this implementation of LLM steering right, and does it help?
 
-    Exit status: 0 passed, 1 a check failed, 2 bad usage or input.
+    A command exits with 0 if all went well, with 1 if a check failed, and with 2 for bad usage or input.
     """
 
 

@@ -16,7 +16,9 @@ class Format(StrEnum):
 
 
 def export(
-    file: Annotated[Path, typer.Argument(help="Ours, the authors' .pt, or a control vector.", show_default=False)],
+    file: Annotated[
+        Path, typer.Argument(help="Our artifact, the authors' .pt, or a control vector.", show_default=False)
+    ],
     format: Annotated[
         Format,
         typer.Option(case_sensitive=False, help="gguf or lm-eval for vectors; authors for Prism-Δ and SEKA."),

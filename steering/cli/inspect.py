@@ -13,18 +13,21 @@ from .verdicts import HtmlPath, JsonPath
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="Ours, the authors' .pt, or a control vector.", show_default=False)],
+    file: Annotated[
+        Path, typer.Argument(help="Our artifact, the authors' .pt, or a control vector.", show_default=False)
+    ],
     other: Annotated[Path | None, typer.Argument(help="A second artifact, to compare with the first.")] = None,
     model: Annotated[str | None, typer.Option(help="A Hub id or a model folder that the files must fit.")] = None,
     html: HtmlPath = None,
     json: JsonPath = None,
     head: Annotated[
-        str | None, typer.Option(help="LAYER,HEAD: the projector that the page draws. Default: a telling one.")
+        str | None,
+        typer.Option(help="LAYER,HEAD: the projector that the page draws. Default: a failed one, or the strongest."),
     ] = None,
 ) -> None:
     """Audit an artifact, or compare two.
 
-    Exit status: 0 sound and equal, 1 a failed audit or a difference, 2 unreadable or not comparable.
+    It exits with 1 if an audit fails or the files differ, and with 2 if they cannot be read or compared.
     """
     from rich.console import Console
 

@@ -22,7 +22,7 @@ def sites(
 ) -> None:
     """Show where a model is steered, or why it cannot be.
 
-    Exit status: 0 proved, 1 the model is refused for some method or a type is steered wrongly, 2 bad usage or input.
+    It exits with 1 if the model is refused for some method, or if a type is steered wrongly.
     """
     if types is not None and not any((model, key, value, blocks, dtype, device)):
         raise typer.Exit(0 if _survey(types) else 1)

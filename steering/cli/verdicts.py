@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ..checks.verdict import Verdict
 
 JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the verdict as JSON.")]
-JunitPath = Annotated[Path | None, typer.Option("--junit", dir_okay=False, help="Write it as JUnit XML.")]
+JunitPath = Annotated[Path | None, typer.Option("--junit", dir_okay=False, help="Write the verdict as JUnit XML.")]
 MarkdownPath = Annotated[Path | None, typer.Option("--markdown", dir_okay=False, help="Write a Markdown job summary.")]
 HtmlPath = Annotated[Path | None, typer.Option("--html", dir_okay=False, help="Write a self-contained HTML report.")]
 Require = Annotated[bool, typer.Option("--require", help='Count "not covered" as a failure.')]

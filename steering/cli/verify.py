@@ -1,3 +1,5 @@
+"""`steering verify`."""
+
 import os
 import sys
 from functools import partial
@@ -21,13 +23,18 @@ def verify(
     command: Annotated[str | None, Option("--exec", metavar="COMMAND", help="Run the port as a child process.")] = None,
     exec_timeout: Annotated[float, Option(min=0.1, max=86400, help="Seconds that the child has for an answer.")] = 20.0,
     model: Annotated[str | None, Option(help="Run the whole-model checks on this model, not on tiny ones.")] = None,
-    select: Annotated[list[str] | None, Option(help="Only these check ids, groups or functions: 'P*,ccs_add'.")] = None,
-    seed: Annotated[int, Option(help="Draws other cases.")] = 0,
+    select: Annotated[
+        list[str] | None,
+        Option(metavar="LIST", help="Run only these check ids, groups or functions, as in 'P*,ccs_add'."),
+    ] = None,
+    seed: Annotated[int, Option(help="Another seed draws other cases.")] = 0,
     deep: Annotated[bool, Option("--deep", help="Draw 15 times as many cases.")] = False,
     kernels: Annotated[bool, Option("--kernels", help="Also test the fused kernels.")] = False,
     require: Require = False,
     require_gpu: Annotated[bool, Option("--require-gpu", help="Test the kernels, and fail without a GPU.")] = False,
-    expected_failures: Annotated[str | None, Option(metavar="FILE", help="Lines of 'check id: reason'.")] = None,
+    expected_failures: Annotated[
+        str | None, Option(metavar="FILE", help="Checks that must fail, as lines of 'id: reason'.")
+    ] = None,
     fail_fast: Annotated[bool, Option("--fail-fast", help="Stop at the first failed check.")] = False,
     workers: Annotated[
         str | None, Option("-n", "--workers", help="Spread the checks over this many processes, or auto.")

@@ -48,8 +48,8 @@ def suspects(function: str, port: Port) -> list[tuple[dict[str, str], Port]]:
         disguised = as_port(base_of(function), other, port.precision)
         disguised.profile = port.profile
         cause = f"a right port of the other profile, `{other}`"
-        mend = f'declare profile = "{other}", or follow `{port.profile}` in D, the gate and the answer tokens'
-        found.append(({"name": "other-profile", "cause": cause, "mend": mend}, disguised))
+        fix = f'declare profile = "{other}", or follow `{port.profile}` in D, the gate and the answer tokens'
+        found.append(({"name": "other-profile", "cause": cause, "mend": fix}, disguised))
     for _, suspect in found:
         suspect.unsupported, suspect.limits, suspect.model = port.unsupported, port.limits, port.model
     return found

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 
 class Fault:
-    """A right port with one step changed. Its docstring gives the cause, a semicolon, and the mend."""
+    """A right port with one step changed. Its docstring gives the cause, a semicolon, and the fix."""
 
     # The port functions that it spoils, and the declarations under which it shows.
     spoils: ClassVar[tuple[str, ...]]
@@ -14,8 +14,8 @@ class Fault:
 
     @classmethod
     def describe(cls) -> dict[str, str]:
-        cause, _, mend = " ".join(str(cls.__doc__).split()).rstrip(".").partition("; ")
-        return {"name": re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower(), "cause": cause, "mend": mend}
+        cause, _, fix = " ".join(str(cls.__doc__).split()).rstrip(".").partition("; ")
+        return {"name": re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower(), "cause": cause, "mend": fix}
 
 
 def faults_of(base: type[Fault]) -> list[type[Fault]]:

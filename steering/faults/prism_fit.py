@@ -119,11 +119,11 @@ _FAULTS = variants(
         rank=lambda energy, gamma: RIGHT.rank(energy, gamma) + 1,
     ),
     RankAsShareOfDimensions=change(
-        "γ read as a share of the dimensions; it is a share of the sum of singular values.",
+        "γ read as a fraction of the dimensions; it is a fraction of the sum of singular values.",
         rank=lambda energy, gamma: int(np.ceil(gamma * len(energy))),
     ),
     GammaAsShareDropped=change(
-        "γ read as the share of energy to drop; it is the share to keep.",
+        "γ read as the fraction of energy to drop; it is the fraction to keep.",
         rank=lambda energy, gamma: RIGHT.rank(energy, 1 - gamma),
     ),
     EnergyNotNormalised=change(

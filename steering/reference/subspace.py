@@ -13,7 +13,7 @@ def decompose(omega: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def energy_rank(sigma: Tensor, gamma: float) -> Tensor:
-    """The smallest `k` whose singular values (not their squares) hold the share γ, up to the numerical rank."""
+    """The smallest `k` whose singular values (not their squares) hold the fraction γ, up to the numerical rank."""
     energy = sigma.double().cumsum(-1)
     rank = (energy < gamma * energy[..., -1:]).sum(-1) + 1
     numerical_rank = (sigma > sigma.shape[-1] * EPS32 * sigma[..., :1]).sum(-1)
