@@ -12,7 +12,7 @@ from .control_vectors import is_foreign_safetensors, read_gguf, read_safetensors
 
 
 def load(path: str | PathLike[str]) -> Any:
-    """One of our artifacts, one of the authors' `.pt` files, or a control vector. No code in the file is run."""
+    """Reads one of our artifacts, one of the authors' `.pt` files, or a control vector. No code in the file is run."""
     return read_artifact(Path(path), finite=True)
 
 

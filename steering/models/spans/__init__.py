@@ -24,7 +24,7 @@ def encode(
     add_special_tokens: bool = True,
     **template_arguments: Any,
 ) -> tuple[Any, Tensor]:
-    """A padded batch, and the bool `[B, T]` mask of the tokens that overlap a highlight by a character or more.
+    """Returns a padded batch, and the bool `[B, T]` mask of the tokens that overlap a highlight.
 
     Highlights stand between markers, or are given as `spans`: for each text, its `(start, end)` character offsets.
     A prompt that is a list of messages goes through the chat template, as does a text when `chat` is true.
