@@ -99,7 +99,8 @@ def test_modules_that_run_as_programs_are_found(module):
     """As `python -m` finds them, but without their minutes of work."""
     if "kernel" in module:
         pytest.importorskip("triton")
-    assert find_spec(module).loader.get_code(module)
+    spec = find_spec(module)
+    assert spec.has_location or spec.loader.get_code(module)
     assert '__name__ == "__main__"' in inspect.getsource(import_module(module))
 
 

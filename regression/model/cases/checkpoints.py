@@ -88,7 +88,8 @@ class OnModel(Scenario):
     def fitted(self, port: Port) -> Self:
         case, plain = super().fitted(port), OnModel()
         if port.model:
-            return replace(case, family=plain.family, **{each.name: getattr(plain, each.name) for each in _DESIGN})
+            case = replace(case, family=plain.family, **{each.name: getattr(plain, each.name) for each in _DESIGN})
+            return replace(case, window=min(plain.window, _real(port.model).window))
         if case.family not in FAMILIES:  # It comes in one shape.
             return replace(case, **{name: getattr(plain, name) for name in _SHAPE})
         family, size = case.family, case.head_size

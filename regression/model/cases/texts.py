@@ -152,7 +152,11 @@ class Learned(Read):
         case = super().fitted(port)
         if "length" in port.limits:
             case = replace(case, question=min(case.question, 20), answer=min(case.answer, 4))
-        return replace(case, pairs=min(case.pairs, 1 if case.words else 3)) if port.model else case
+        if not port.model:
+            return case
+        half = max(case.window - 120, 6) // 2  # The long question is also asked of the long context.
+        case = replace(case, words=min(case.words, half), question=min(case.question, half))
+        return replace(case, pairs=min(case.pairs, 1 if case.words else 3))
 
     def arguments(self, model: "Oracle") -> Arguments:
         sides = TRAPS.get(self.traps) or [self._side(number) for number in range(2 * self.pairs)]
