@@ -65,6 +65,8 @@ class Recipe:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Ccs(Artifact):
+    """What CCS has learned: a vector for one block, and the statistics of the classes that it came from."""
+
     kind, title = "ccs", "CCS"
 
     vector: Tensor  # [d]
@@ -99,7 +101,7 @@ class Ccs(Artifact):
         )
 
     def doubts(self) -> list[Doubt]:
-        """About the vector that the statistics give. Raises if that is zero."""
+        """The warnings about the vector, as values. It raises if the vector is zero."""
         return solve(_at(self.classes, self.layers.index(self.layer)), self.recipe)[1]
 
     def apply(
@@ -122,7 +124,7 @@ class Ccs(Artifact):
         method: Formula | None = None,
         neutral: str | None = None,
     ) -> Self:
-        """Another vector from the same statistics, with no model."""
+        """Returns another vector from the same statistics. It needs no model."""
         layer = None if layer is None else layer_index(layer, self.provenance.geometry.layers)
         given: dict[str, Any] = {"target": target, "layer": layer, "k": k, "r": r, "method": method, "neutral": neutral}
         recipe = replace(self.recipe, **{name: value for name, value in given.items() if value is not None})
@@ -137,6 +139,7 @@ class Ccs(Artifact):
             raise SteeringError(f"there are no statistics for layer {recipe.layer}; use one of {list(self.layers)}")
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Writes a safetensors file that `load` reads."""
         fields = asdict(self.recipe) | {
             "layers": self.layers,
             "classes": list(self.classes),
@@ -246,7 +249,7 @@ def learn_ccs(
     pooling: Pooling = "mean",
     chat: bool = False,
 ) -> Ccs:
-    """The vector toward `target` at the block `layer`, by default the middle one, from `{class: texts}` or pairs.
+    """Learns a vector toward `target` from `{class: texts}` or pairs. The default `layer` is the middle block.
 
     A text's activation is the mean of its tokens or the last one; with `chat`, as a user's message in the template.
     `layers` names more blocks to keep statistics for, so that `refit` can move there. `sharded` is as in `learn_prism`.

@@ -70,6 +70,8 @@ class Channel:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Prism(Highlighting):
+    """What Prism-Δ has learned: a projector and a weight for the keys and for the values of each head."""
+
     kind, title = "prism", "Prism-Δ"
 
     key: Channel
@@ -105,7 +107,7 @@ class Prism(Highlighting):
         return self._edits(config, layers, {"gain_k": gain_k, "gain_v": gain_v}, channels)
 
     def refit(self, *, gamma: float | None = None, delta_min: float | None = None) -> Self:
-        """The same learning under other thresholds, with no model."""
+        """Returns what the same learning gives under other thresholds. It needs no model."""
         refitted = self.with_thresholds(gamma, delta_min)
         warn(refitted.doubts())
         return refitted
@@ -128,10 +130,12 @@ class Prism(Highlighting):
         return replace(self, gamma=gamma, delta_min=delta_min, **channels)
 
     def doubts(self) -> list[Doubt]:
+        """The warnings about what was learned, as values."""
         channels = {name: (gated(each.projector), each.discriminability) for name, each in self.channels.items()}
         return gating_doubts(channels, self.delta_min or 0, self.provenance)
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Writes a safetensors file that `load` reads."""
         tensors: dict[str, Tensor] = {}
         for name, channel in self.channels.items():
             parts = vars(channel) | (vars(channel.spectrum) if channel.spectrum else {})
@@ -178,7 +182,7 @@ def learn_prism(
     profile: Profile = "released",
     sharded: bool = False,
 ) -> Prism:
-    """Both channels of every layer, from `pairs`: mappings, a file, or by default the built-in ones.
+    """Learns Prism-Δ for the keys and values of every layer. `pairs` are mappings or a file, or else built in.
 
     With `sharded`, the processes of `torch.distributed` share the work: all of them call this, and all get the result.
     """
