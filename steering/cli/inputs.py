@@ -9,7 +9,7 @@ from ..io.files import read_json
 from ..methods.method import Inputs
 from ..models.pairs import read_pairs
 from ..ports import load_port
-from ..storage.cache import digest, file_digest
+from ..storage.cache import digest, file_digest, tensor_digest
 
 
 def read_inputs(
@@ -29,7 +29,7 @@ def read_inputs(
     names = {"pairs": f"{Path(pairs).name if pairs else 'built-in'} {digest(records)}"}
     if artifact:
         # By its tensors too, as SEKA's artifact may be two files.
-        sums = [each.double().abs().sum().item() for each in getattr(loaded, "projectors", {}).values()]
-        names["artifact"] = f"{Path(artifact).name} {digest(file_digest(Path(artifact)), sums)}"
+        tensors = [tensor_digest(each) for each in getattr(loaded, "projectors", {}).values()]
+        names["artifact"] = f"{Path(artifact).name} {digest(file_digest(Path(artifact)), tensors)}"
     listed = (Path(heads), read_json(Path(heads))) if heads else None
     return Inputs(loaded, records, listed, load_port(port) if port else None, names)

@@ -4,9 +4,11 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,14 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
+def tensor_digest(tensor: Tensor) -> str:
+    """Of every byte. It goes by blocks, so that a GPU's tensor needs little memory here."""
+    hashed = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    for block in tensor.detach().contiguous().flatten().view(torch.uint8).split(1 << 24):
+        hashed.update(block.cpu().numpy().data)
+    return hashed.hexdigest()[:24]
+
+
 @cache
 def code_digest(package: Path) -> str:
     """A package as it is on disk: an editable install changes without a new version number."""
@@ -48,22 +58,22 @@ class Cache:
     @cached_property
     def model_digest(self) -> str:
         """By content, as a folder or a Hub branch keeps its name when its weights change."""
-        model, tokenizer, weights = self.model, self.tokenizer, []
-        for name, tensor in model.state_dict().items():
-            if tensor.is_meta:
-                raise SteeringError("part of the model is offloaded; use devices that hold it, or a smaller --dtype")
-            raw = tensor.flatten().view(torch.int16 if tensor.element_size() > 1 else torch.uint8)
-            sums = [int(block.sum()) for block in raw.split(1 << 20)]
-            weights.append((name, str(tensor.dtype), sums, raw[:: len(raw) // 61 + 1].tolist()))
+        model, tokenizer, tensors = self.model, self.tokenizer, self.model.state_dict()
+        if any(tensor.is_meta for tensor in tensors.values()):
+            raise SteeringError("part of the model is offloaded; use devices that hold it, or a smaller --dtype")
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            weights = dict(zip(tensors, pool.map(tensor_digest, tensors.values()), strict=True))
         config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
         vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
-        return digest(weights, repr(config), vocabulary, tokenizer.eos_token_id, model.generation_config.eos_token_id)
+        ends = tokenizer.eos_token_id, model.generation_config.eos_token_id
+        special = tokenizer.special_tokens_map, tokenizer.chat_template
+        return digest(weights, repr(config), vocabulary, ends, special)
 
     @property
     def fingerprint(self) -> str:
         """Of all that every result depends on."""
         code = code_digest(Path(__file__).parents[1])
-        return digest(self.model_digest, self.model.device.type, torch.__version__, code)
+        return digest(self.model_digest, self.model.device.type, torch.__version__, version("transformers"), code)
 
     def learned(self, key: object, learn: Callable[[], dict[str, Any]]) -> Tensors:
         """Tensors or numbers by name. The first process learns or reads them, and all get the same."""
