@@ -9,7 +9,7 @@ import typer
 from .. import methods
 from ..engines.table import engine_class
 from ..errors import SteeringError
-from .options import Device, Dtype, EngineName, Model, with_options
+from .options import Device, Dtype, EngineName, Model, SettingsFile, with_options
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,6 +40,9 @@ def _generate(
     artifact: Annotated[Path | None, typer.Option(help="Ours, the authors' .pt, or a control vector.")] = None,
     method: Annotated[str | None, typer.Option(help="As in `steering bench`. Default: the artifact's own.")] = None,
     heads: Annotated[Path | None, typer.Option(help='Chosen heads, as JSON: {"layer": [heads]}.')] = None,
+    pairs: Annotated[Path | None, typer.Option(help="Contrastive pairs to learn from, in place of ours.")] = None,
+    settings_file: SettingsFile = None,
+    task: Annotated[str | None, typer.Option(help="Whose --settings to use, if there are several tasks'.")] = None,
     marker: Annotated[str | None, typer.Option(help="One marker, or two with a space between. Default: **.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put the prompt through the chat template.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 32,
@@ -53,20 +56,26 @@ def _generate(
     from ..engines.encoding import Prompt
     from ..engines.engine import Stream
     from ..methods.method import Choice, Context, has_setting
+    from ..methods.saved import SavedSettings
     from ..models.loading import load_config, load_model
     from ..storage.artifact import warn
     from ..storage.cache import Cache
     from .inputs import read_inputs
 
+    saved = SavedSettings.load(settings_file) if settings_file else None
+    if task and not saved:
+        raise SteeringError("--task chooses among saved settings; give --settings too, or leave it out")
+    if saved and not (artifact or method):
+        method = saved.only_method()
     if not (artifact or method):
         raise SteeringError("there is nothing to steer with; give --artifact or --method")
     given = {name: value for name, value in settings.items() if value is not None}
-    inputs = read_inputs(Choice.parse(method).method.uses if method else ["artifact"], artifact, heads=heads)
+    inputs = read_inputs(Choice.parse(method).method.uses if method else ["artifact"], artifact, pairs, heads)
     label = method or _method_for(inputs.artifact, set(given))
-    sweep = _sweep(given, methods.get(label.partition(":")[0]).Settings.model_fields)
+    sweep = _sweep(given, Choice.parse(label).method.Settings.model_fields)
     choices = {title: Choice.parse(label, each.items()) for title, each in sweep.items()}
     choice = next(iter(choices.values()))
-    highlights = choice.method.needs == "spans"
+    highlights = choice.method.highlights(choice.pinned)
     foreign = [name for name in given if not has_setting(choice.name, name)]
     if foreign := foreign + ["marker"] * (marker is not None and not highlights):
         owner = f"the method {choice.name}" if method else f"this artifact ({inputs.artifact})"
@@ -86,13 +95,15 @@ def _generate(
     answers = {}
     with torch.no_grad():
         for title, each in choices.items():
-            steered = each.build(context)
+            steered = saved.one_for(each, context, task).build(each, context) if saved else each.build(context)
             warn(steered.doubts())
             prompts = [steered.rewrite(plain)]
             batch = encoder.encode(prompts, max_new_tokens)
             answers[title] = answer(steered.start(prompts, batch))
         plain_answer = answer(engine.start(encoder.encode([plain], max_new_tokens)))
     notes = [f"Artifact: {steered.artifact}" if steered.artifact else f"Method: {choice.label}"]
+    if saved:
+        notes.append(f"Settings: {', '.join(f'{name}={value}' for name, value in steered.values.items())}")
     notes += [f'Highlighted: "{encoder.tokenizer.decode(run)}"' for run in _runs(batch.ids[0], batch.highlighted[0])]
     _show(notes, {"Plain": plain_answer} | answers)
 

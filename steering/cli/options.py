@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from inspect import Parameter
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,6 +21,11 @@ Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N, or auto to spread the model. Default: a GPU if there is one.")
 ]
 EngineName = Annotated[str, typer.Option("--engine", help=f"What runs the model: {', '.join(ENGINES)}.")]
+
+
+SettingsFile = Annotated[
+    Path | None, typer.Option("--settings", help="The settings.json that `steering bench --tune` wrote, or its folder.")
+]
 
 
 class Deferred(TyperCommand):

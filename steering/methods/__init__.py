@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from ..errors import SteeringError, SteeringWarning
+from .plugins import class_in, installed_class, is_python_file
 
 if TYPE_CHECKING:
     from .method import Method
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _BUILT_IN = {
     "vanilla": "steering.methods.baselines:Vanilla",
     "marked": "steering.methods.baselines:Marked",
+    "prompted": "steering.methods.baselines:Prompted",
     "pasta": "steering.methods.pasta:Pasta",
     "spa": "steering.methods.baselines:Spa",
     "seka": "steering.methods.seka:SekaMethod",
@@ -35,14 +37,14 @@ def registry() -> dict[str, str]:
 
 
 def get(name: str) -> "type[Method]":
+    """By its name, or from `file.py` or `file.py:Class`."""
+    from .method import Method
+
+    if is_python_file(name):
+        return class_in(name, Method)
     if name not in registry():
-        raise SteeringError(f"unknown method {name!r}; use {', '.join(registry())}")
-    try:
-        return resolve_name(registry()[name])
-    except Exception as error:  # Another package can fail to import in any way.
-        if name in _BUILT_IN:
-            raise
-        raise SteeringError(f"the method {name} does not load ({error!r}); fix or uninstall its package") from None
+        raise SteeringError(f"unknown method {name!r}; use {', '.join(registry())}, or a Python file")
+    return resolve_name(_BUILT_IN[name]) if name in _BUILT_IN else installed_class(name, registry()[name], Method)
 
 
 def available() -> "dict[str, type[Method]]":

@@ -17,13 +17,14 @@ from ..errors import SteeringError
 from ..models.sites import Geometry, geometry
 from ..storage.artifact import Artifact, Doubt
 from ..storage.cache import Cache
-from . import get
+from . import get, registry
+from .plugins import is_python_file, short_name
 
 if TYPE_CHECKING:
     from ..ports import Port
 
 Values = dict[str, Any]
-Grid = dict[str, list[float]]
+Grid = dict[str, list[Any]]
 
 
 class Options(BaseModel):
@@ -78,11 +79,14 @@ class Method:
     Settings: ClassVar[type[Options]] = Options
     needs: ClassVar[Literal["spans", "classes"] | None] = "spans"  # Of a task or a prompt.
     uses: ClassVar[tuple[str, ...]] = ()  # Of the user's inputs.
+    port_function: ClassVar[str | None] = None  # What a port must offer to run it, if it uses one.
     artifact_class: ClassVar[type[Artifact] | None] = None
     inspector: ClassVar[str] = "steering.artifacts.audit.file:ArtifactFile"  # What audits its artifact.
     learning: ClassVar[type[Learning] | None] = None
     fitted: ClassVar[tuple[str, ...]] = ()  # The settings that a given artifact brings with it.
     variants: ClassVar[dict[str, Values]] = {}  # Ablations and controls, asked for as `method:variant`.
+    controls: ClassVar[tuple[str, ...]] = ()  # The variants that `--methods all` runs beside it.
+    strength: ClassVar[Mapping[str, float]] = {}  # The settings that make it stronger, to where they do nothing.
     sweep: ClassVar[tuple[str, ...]] = ()  # Variants, as `setting=value`, that `bench` runs unless it is given.
 
     def __init__(self, context: Context, values: Values) -> None:
@@ -99,6 +103,16 @@ class Method:
                 kinds = f"{type(self.given).__name__}, and a method needs {self.artifact_class.__name__}"
                 raise SteeringError(f"the artifact is of the kind {kinds}; run that method by itself")
             self.given.check_fit(self.config)
+
+    @classmethod
+    def serves(cls, gives: str | None, pinned: Values, inputs: Inputs) -> bool:
+        """Whether it can steer prompts that come with `spans`, with `classes`, or with neither."""
+        return cls.needs in (None, gives)
+
+    @classmethod
+    def highlights(cls, pinned: Values) -> bool:
+        """Whether it reads a prompt's spans."""
+        return cls.needs == "spans"
 
     @cached_property
     def artifact(self) -> Any:
@@ -129,6 +143,10 @@ class Method:
     def with_settings(self, changes: Values) -> Self:
         return type(self)(self.context, self.values | changes)
 
+    def scaled(self, factor: float) -> Values:
+        """The settings that make it this many times as strong."""
+        return {name: idle + factor * (self.values[name] - idle) for name, idle in self.strength.items()}
+
     def toward(self, target: str) -> "Method":
         """The method that steers toward this class of the task's texts."""
         return self
@@ -148,43 +166,63 @@ class Method:
 
 @dataclass(frozen=True)
 class Choice:
-    """A method as the user asked for it: `prism`, `prism:identity` or `prism:gain_k=0.5`."""
+    """A method as the user asked for it: `prism`, `prism:identity`, `prism:gain_k=0.5` or `mine.py:bias=2`."""
 
-    label: str
-    name: str
+    label: str  # What results call it.
+    name: str  # What `get` takes.
     pinned: Values  # These win over every default, and tuning leaves them alone.
 
     @classmethod
     def parse(cls, label: str, given: Iterable[tuple[str, object]] = ()) -> Self:
         """Of the settings `given`, as `name` or `method.name`, those that this method has apply."""
-        name, *variants = label.split(":")
+        name, variants = split_label(label)
         method = get(name)
+        if is_python_file(name) and short_name(name) in registry():
+            raise SteeringError(f"{name} would share its name with the method {short_name(name)}; rename it")
         pinned = {key.rpartition(".")[2]: value for key, value in given if has_setting(name, key)}
+        parts, fields = [short_name(name)], method.Settings.model_fields
         for variant in variants:
-            key, assigns, value = variant.partition("=")
+            key, assigns, value = (part.strip() for part in variant.partition("="))
             if assigns:
-                pinned[known(key, method.Settings.model_fields, f"{name} setting")] = value
+                is_text = fields[known(key.lower(), fields, f"{name} setting")].annotation in (str, str | None)
+                pinned[key.lower()] = value = value if is_text else value.lower()
             else:
-                pinned |= method.variants[known(variant, method.variants, f"{name} variant")]
+                pinned |= method.variants[known(key.lower(), method.variants, f"{name} variant")]
+            parts.append(key.lower() + assigns + value)
         checked = method.Settings.parse({key: str(value).strip() for key, value in pinned.items()})
-        return cls(label, name, checked.model_dump(exclude_unset=True))
+        return cls(":".join(parts), name, checked.model_dump(exclude_unset=True))
 
     @property
     def method(self) -> type[Method]:
         return get(self.name)
 
-    def build(self, context: Context, usual: Values | None = None) -> Method:
-        """`usual` holds the settings that are known to suit this model and task."""
+    @property
+    def control_of(self) -> str | None:
+        name, *variants = self.label.split(":")
+        others = [variant for variant in variants if variant not in self.method.controls]
+        return ":".join([name, *others]) if others != variants else None
+
+    def build(self, context: Context, usual: Values | None = None, saved: Values | None = None) -> Method:
+        """`usual` holds the settings that are known to suit this model and task, and `saved` the user's tuned ones."""
         method, inputs = self.method, context.inputs
         if inputs.port and "port" in method.uses:
             context = replace(context, engine=PortEngine(inputs.port, context.engine))
         kept = method.fitted if inputs.artifact and "artifact" in method.uses else ()
-        return method(context, {name: value for name, value in (usual or {}).items() if name not in kept} | self.pinned)
+        usual = {name: value for name, value in (usual or {}).items() if name not in kept}
+        return method(context, usual | (saved or {}) | self.pinned)
+
+
+def split_label(label: str) -> tuple[str, list[str]]:
+    """The method's name or file, and its variants. After a file, a name in capitals is a class."""
+    if found := re.match(r"(.*?\.py(?::[A-Z_]\w*)?)(?::|$)", label):
+        return found[1], label[len(found[1]) :].split(":")[1:]
+    name, *variants = label.split(":")
+    return name.strip().lower(), variants
 
 
 def has_setting(method: str, key: str) -> bool:
     owner, _, setting = key.rpartition(".")
-    return owner in ("", method) and setting in get(method).Settings.model_fields
+    return owner in ("", short_name(method)) and setting in get(method).Settings.model_fields
 
 
 def known(name: str, names: Iterable[str], what: str) -> str:

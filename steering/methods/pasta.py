@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -26,12 +26,17 @@ class Pasta(Method):
         head_share: float = Field(0.1, gt=0, le=1, description="The fraction of the heads that is chosen.")
 
     uses = ("heads",)
+    strength: ClassVar = {"alpha": 1.0}
+
+    def scaled(self, factor: float) -> Values:
+        return {"alpha": self.settings.alpha**factor}  # What it adds is log α.
 
     def identity(self) -> Values:
         return {"heads": {str(layer): heads for layer, heads in self.heads.items()}}
 
     def grid(self) -> Grid:
-        return {} if self.context.inputs.heads else {"head_share": [0.02, 0.05, 0.1, 0.2]}
+        shares = {} if self.context.inputs.heads else {"head_share": [0.02, 0.05, 0.1, 0.2]}
+        return {"alpha": [0.001, 0.01, 0.1], **shares}
 
     def steering(self) -> list[AttentionBias]:
         biases = {layer: torch.zeros(self._shape[1]) for layer in self.heads}

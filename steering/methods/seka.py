@@ -41,6 +41,8 @@ from .projections import (
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Seka(Highlighting):
+    """What SEKA has learned: a positive and a negative projector for the keys of each head."""
+
     kind, title = "seka", "SEKA"
 
     positive: Tensor  # P⁺, [L, H, d, d]
@@ -75,10 +77,12 @@ class Seka(Highlighting):
         return self._edits(config, layers, {"gain_pos": gain_pos, "gain_neg": gain_neg}, channels)
 
     def doubts(self) -> list[Doubt]:
+        """The warnings about what was learned, as values."""
         scored = {} if self.discriminability is None else {"key": (gated(self.positive), self.discriminability)}
         return gating_doubts(scored, self.delta_min or 0, self.provenance)
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Writes a safetensors file that `load` reads."""
         fields = {"layers": self.layers, "profile": "released", "gamma": self.gamma, "delta_min": self.delta_min}
         tensors = {name: tensor for name, tensor in vars(self).items() if isinstance(tensor, Tensor)}
         write(Path(path), self.provenance, {"kind": self.kind, **fields}, tensors)
@@ -109,7 +113,7 @@ def learn_seka(
     delta_min: float = DELTA_MIN,
     sharded: bool = False,
 ) -> Seka:
-    """Key projectors for every attention layer. `pairs` and `sharded` are as in `learn_prism`."""
+    """Learns SEKA's key projectors for every attention layer. `pairs` and `sharded` are as in `learn_prism`."""
     Thresholds.parse({"gamma": gamma, "delta_min": delta_min})
     records = read_pairs(pairs)
     keys, _ = learn_contrasts(model, tokenizer, records, sharded=sharded)
@@ -155,6 +159,7 @@ class SekaMethod(ProjectionMethod):
         gain_neg: float = Field(0.0, description="The gain on P⁻.")
 
     uses, artifact_class, learning = ("artifact", "pairs"), Seka, SekaLearning
+    strength: ClassVar = {"gain_pos": 0.0, "gain_neg": 0.0}
     variants: ClassVar[dict[str, Values]] = {"zero_gain": {"gain_pos": 0.0, "gain_neg": 0.0}}
 
     @cached_property

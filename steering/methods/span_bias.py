@@ -1,5 +1,7 @@
 """The simplest highlighting: a constant on the span's attention logits, in every head."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 
@@ -11,6 +13,8 @@ from .method import Grid, Method, Options
 class SpanBias(Method):
     class Settings(Options):
         bias: float = Field(1.0, description="The number that is added to the span's attention logits.")
+
+    strength: ClassVar = {"bias": 0.0}
 
     def steering(self) -> list[AttentionBias]:
         layers = attention_layers(self.context.cache.model)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -30,6 +30,8 @@ def gguf_architecture(model_type: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class ControlVector(Artifact):
+    """A fixed vector for each chosen block, as in `ControlVector({15: tensor})`."""
+
     kind, title = "vector", "control vector"
     provenance = None
 
@@ -97,6 +99,7 @@ class ControlVector(Artifact):
         return add_vectors(model, self.chosen(config, layers), alpha, positions, fixed=True)
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Writes a safetensors file that `load` reads."""
         layers = list(map(int, self.vectors))
         fields = {"kind": self.kind, "layers": layers, "architecture": self.architecture, "depth": self.depth}
         write(Path(path), None, fields, {"vectors": torch.stack(list(self.vectors.values())).float()})
@@ -111,9 +114,11 @@ class ControlVectorMethod(Method):
     class Settings(Options):
         alpha: float = Field(1.0, description="The factor on the file's vectors.")
         layers: str | None = Field(None, description="Some of the file's layers, as in 10-20.")
-        positions: Positions | None = Field(None, description="all, all_but_first, prompt or generated.")
+        positions: Positions | None = Field(None, description="all, first, all_but_first, prompt or generated.")
 
-    needs, uses, artifact_class = None, ("artifact",), ControlVector
+    needs, uses, artifact_class = None, ("artifact", "port"), ControlVector
+    port_function = "vector_logits"
+    strength: ClassVar = {"alpha": 0.0}
     inspector = "steering.artifacts.audit.vector:ControlVectorFile"
 
     def steering(self) -> list[FixedVectors]:

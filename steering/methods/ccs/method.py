@@ -16,7 +16,7 @@ from ...models.moments import Pooling, learn_moments
 from ...models.sites import geometry
 from ...reference import Moments
 from ...storage.artifact import warn
-from ..method import Grid, Learning, Method, Options, Values
+from ..method import Grid, Inputs, Learning, Method, Options, Values
 from .artifact import Ccs, Formula, Recipe, learn_ccs, solve
 
 FEWEST_TEXTS, NEUTRAL = 6, "neutral"
@@ -67,13 +67,16 @@ class VectorMethod(Method):
     class Settings(Options):
         alpha: float = Field(0.2, description="The strength.")
         positions: Positions | None = Field(
-            None, description="The tokens to steer: all (the default), all_but_first, prompt or generated."
+            None, description="The tokens to steer: all (the default), first, all_but_first, prompt or generated."
         )
         layer: str = Field("middle", pattern=r"^(middle|-?[0-9]{1,9})$", description="One block's number, or middle.")
         texts: int = Field(300, ge=FEWEST_TEXTS, description="The most texts of each class to learn from.")
         target: str | None = Field(None, description="Another class than the artifact's target.")
 
     needs = "classes"
+    uses: ClassVar[tuple[str, ...]] = ("port",)
+    port_function = "ccs_logits"
+    strength: ClassVar = {"alpha": 0.0}
     sweep = tuple(f"alpha={alpha}" for alpha in (0.05, 0.1, 0.2, 0.4))
     formula: ClassVar[Formula]
 
@@ -104,12 +107,12 @@ class VectorMethod(Method):
     def vector(self, classes: Mapping[str, list[str]], target: str) -> Tensor:
         recipe = Recipe(target, self._layer, self.values.get("k", 1), self.values.get("r", 0.0), self.formula, NEUTRAL)
         recipe.check(classes, self.shape.hidden_size)
-        parts = {name: thirds(texts, self.settings.texts) for name, texts in classes.items()}
+        parts = {name: texts[: self.settings.texts] for name, texts in classes.items()}
         # Before `learn`, which only the first process runs: all of them must ask for what is learned.
-        moments = {name: (self.moments(head), self.moments(tail)) for name, (head, tail) in parts.items()}
+        moments = {name: self.moments(texts) for name, texts in parts.items()}
 
         def learn() -> dict[str, Tensor]:
-            vector, doubts = solve({name: head + tail for name, (head, tail) in moments.items()}, recipe)
+            vector, doubts = solve(moments, recipe)
             warn(doubts)
             return {"vector": vector}
 
@@ -125,20 +128,17 @@ class VectorMethod(Method):
         return Moments(int(stored["count"]), stored["mean"][0], stored["covariance"][0])
 
 
-def thirds(texts: list[str], most: int) -> tuple[list[str], list[str]]:
-    """The first two thirds and the last. They are learned apart, so that a trial can replace the last cheaply."""
-    used = texts[:most]
-    kept = len(used) - len(used) // 3
-    return used[:kept], used[kept:]
-
-
 class CcsMethod(VectorMethod):
     class Settings(Subspace, VectorMethod.Settings):
         pass
 
-    uses, fitted = ("artifact",), ("layer", "texts", "target", "k", "r")
+    uses, fitted = ("artifact", "port"), ("layer", "texts", "target", "k", "r")
     artifact_class, learning, formula = Ccs, CcsLearning, "ccs"
     inspector = "steering.artifacts.audit.ccs:CcsFile"
+
+    @classmethod
+    def serves(cls, gives: str | None, pinned: Values, inputs: Inputs) -> bool:
+        return gives == cls.needs or isinstance(inputs.artifact, Ccs)
 
     @cached_property
     def artifact(self) -> Ccs | None:

@@ -1,4 +1,4 @@
-"""Prism-Δ and Prism-ΔV as methods, with the paper's ablations and two controls."""
+"""Prism-Δ and Prism-ΔV as methods, with the paper's ablations and three controls."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from ...engines.port import PortEngine
 from ...engines.values import HeadEdits
@@ -30,8 +31,8 @@ class PrismLearning(PairLearning):
 class PrismMethod(ProjectionMethod):
     class Settings(ProjectionSettings):
         gain_k: float = Field(0.4, description="The gain on keys.")
-        projection: Literal["differential", "independent", "identity"] = Field(
-            "differential", description="P from Ω_Δ; or independent, from Ω⁺; or identity."
+        projection: Literal["differential", "independent", "identity", "random"] = Field(
+            "differential", description="P from Ω_Δ; or independent, from Ω⁺; or identity; or random, of P's rank."
         )
         weights: Literal["softplus", "uniform"] = Field("softplus", description="The heads' weights; or uniform.")
 
@@ -41,16 +42,23 @@ class PrismMethod(ProjectionMethod):
     variants: ClassVar[dict[str, Values]] = {
         "independent": {"projection": "independent"},
         "identity": {"projection": "identity"},
+        "random": {"projection": "random"},
         "uniform": {"weights": "uniform"},
         "zero_gain": {"gain_k": 0.0},
     }
+    port_function = "prism_logits"
+    controls: ClassVar[tuple[str, ...]] = ("identity", "random", "zero_gain")
+    strength: ClassVar[dict[str, float]] = {"gain_k": 0.0}
 
     def steering(self) -> list[HeadEdits]:
         return [self.artifact.edits(self.config, **self.settings.model_dump(include={"gain_k", "gain_v", "layers"}))]
 
     def grid(self) -> Grid:
         key = self.artifact.key
-        return projection_grid(key.discriminability if key.spectrum else None, {"gain_k": GAINS})
+        grid = projection_grid(key.discriminability if key.spectrum else None, {"gain_k": GAINS})
+        if self.settings.projection == "identity":  # It has no rank to choose.
+            grid.pop("gamma", None)
+        return grid
 
     @cached_property
     def artifact(self) -> Prism:
@@ -64,6 +72,8 @@ class PrismMethod(ProjectionMethod):
             projector, weight = channel.projector, channel.weight
             if self.settings.projection == "identity":
                 projector = torch.eye(projector.shape[-1]) * ~gated(projector)[..., None, None]
+            if self.settings.projection == "random":
+                projector = random_projectors(channel.rank, projector.shape[-1])
             if self.settings.weights == "uniform":
                 weight = torch.ones_like(weight)
             changed[name] = replace(channel, projector=projector, weight=weight)
@@ -89,11 +99,19 @@ class PrismMethod(ProjectionMethod):
         return Prism(layers=self.attention_layers, key=key, value=value, profile=profile, **thresholds)
 
 
+def random_projectors(ranks: Tensor, size: int) -> Tensor:
+    """`[L, H, d, d]`: onto a subspace of each head's rank, drawn uniformly. The draw is the same in every run."""
+    drawn = torch.randn(*ranks.shape, size, size, generator=torch.Generator().manual_seed(0))
+    basis = torch.linalg.qr(drawn).Q * (torch.arange(size) < ranks[..., None, None])
+    return basis @ basis.mT
+
+
 class PrismVMethod(PrismMethod):
     class Settings(PrismMethod.Settings):
         gain_v: float = Field(0.1, description="The gain on values.")
 
-    learning = None  # Its artifact is that of `prism`.
+    learning, controls = None, ()  # Its artifact and its controls are those of `prism`.
+    strength: ClassVar[dict[str, float]] = {"gain_k": 0.0, "gain_v": 0.0}
     variants: ClassVar[dict[str, Values]] = PrismMethod.variants | {
         "zero_gain": {"gain_k": 0.0, "gain_v": 0.0},
         "values_only": {"gain_k": 0.0},
