@@ -1,39 +1,54 @@
 """`steering bench`."""
 
-import sys
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
+from typer.core import TyperCommand
 
-from steering.cli.options import Device, Dtype, EngineName, Model
-from steering.engines.table import engine_class
+from steering.cli.options import Device, Dtype, EngineName, SettingsFile
 from steering.errors import SteeringError
 from steering.methods import registry
 
 
 def bench(
-    model: Model,
+    context: Context,
+    model: Annotated[list[str] | None, Option(help="A Hub id or a model folder. May be repeated.")] = None,
     tasks: Annotated[
-        str, Option(help="all, or some of counterfact, biasbios, pronoun_change, lost_in_the_middle. Also goemotions.")
-    ],
-    methods: Annotated[
-        str,
+        str | None,
         Option(
-            help=f"all for the tasks' usual ones, or some of {', '.join(registry())}. "
-            "An ablation, a control or a setting follows a colon, as in METHOD:zero_gain or METHOD:SETTING=1."
+            help="all, or some of counterfact, biasbios, pronoun_change, lost_in_the_middle. Also goemotions, "
+            "a table or JSON Lines of your own, a Python file, or lm_eval:TASK."
         ),
-    ],
-    out: Annotated[Path, Option(help="The folder for the results. The same command resumes from it.")],
+    ] = None,
+    methods: Annotated[
+        str | None,
+        Option(
+            help=f"all for the tasks' usual ones and the controls, or some of {', '.join(registry())}. Also a Python "
+            "file, or an artifact. A variant or a setting follows a colon, as in METHOD:zero_gain or METHOD:SETTING=1."
+        ),
+    ] = None,
+    out: Annotated[Path | None, Option(help="The folder for the results. The same command resumes from it.")] = None,
+    config: Annotated[Path | None, Option(help="A YAML file of these options. The command line wins.")] = None,
     data: Annotated[
         str | None, Option(help="A file, a folder of data, or `sample` for an offline trial. Default: the Hub.")
     ] = None,
     limit: Annotated[int | None, Option(min=1, help="Use the first N test cases of each task.")] = None,
     protocol: Annotated[str, Option(help="default, or released for the authors' scoring.")] = "default",
-    settings: Annotated[
-        list[str] | None, Option("--set", help="A setting, as NAME=1 or METHOD.NAME=1. May be repeated.")
+    chat: Annotated[bool, Option("--chat/--no-chat", help="Put the prompts through the chat template.")] = False,
+    set: Annotated[list[str] | None, Option(help="A setting, as NAME=1 or METHOD.NAME=1. May be repeated.")] = None,
+    sweep: Annotated[
+        list[str] | None, Option(help="A row for each value, as NAME=1,2,4. Repeat it for a grid.")
     ] = None,
-    tune: Annotated[bool, Option("--tune", help="Choose the settings that are not given on validation cases.")] = False,
+    settings: SettingsFile = None,
+    tune: Annotated[
+        bool, Option("--tune/--no-tune", help="Choose the settings that are not given on validation cases.")
+    ] = False,
+    trials: Annotated[
+        int | None, Option(help="The budget of --tune for each method. Default: a third of its grid, from 12 to 60.")
+    ] = None,
     validation_limit: Annotated[int, Option(min=1, help="Validation cases for tuning and for choosing heads.")] = 100,
     artifact: Annotated[Path | None, Option(help="An artifact, in place of learning one.")] = None,
     pairs: Annotated[Path | None, Option(help="Contrastive pairs to learn from, in place of the built-in.")] = None,
@@ -44,48 +59,43 @@ def bench(
     main_metric_only: Annotated[
         bool, Option("--main-metric-only", help="Skip paraphrase, fluency and consistency, which take most time.")
     ] = False,
+    strengths: Annotated[str, Option(help="Multiples of each method's strength, for the trade-offs.")] = "0.5,1,2,4",
+    tradeoff_limit: Annotated[int, Option(help="Test cases for each point of the trade-offs; 0 for none.")] = 20,
+    unrelated: Annotated[Path | None, Option(help="Text for the side effects, with a passage on each line.")] = None,
     batch_size: Annotated[int, Option(min=1, help="The most prompts in a batch.")] = 16,
     dtype: Dtype = None,
     device: Device = None,
     engine: EngineName = "transformers",
 ) -> None:
-    """Benchmark steering methods on a model, and write a report."""
-    from steering.cli.inputs import read_inputs
-    from steering.methods.method import Context
-    from steering.models.loading import load_model
-    from steering.models.sharding import launched
-    from steering.storage.cache import Cache, locked
+    """Benchmark steering methods on one model or several, and write a report."""
+    from ..run.job import jobs, read_config
+    from ..run.launch import launch
 
-    from ..results.build import build_results
-    from ..results.format import FILE
-    from ..results.report import write_run
-    from ..results.tables import as_text, results_sections
-    from ..run.bench import run
-    from ..run.plan import Plan, choose
-    from ..run.runner import Runner
-    from ..tasks.task import TaskOptions
-
-    options = TaskOptions(data, protocol, main_metric_only, _positions(positions), highlight)
-    plan = Plan(*choose(tasks, methods, settings or [], options), limit, tune, validation_limit)
-    inputs = read_inputs({name for choice in plan.choices for name in choice.method.uses}, artifact, pairs, heads, port)
-    open_engine = engine_class(engine)
-    with launched() as processes:
-        loaded = load_model(model, dtype=dtype, device=device)
-        with locked(out / FILE):  # A folder that cannot be written is met now.
-            pass
-        cache = Cache(*loaded, processes)
-        runner = Runner(cache, out / "progress", batch_size)
-        cells = run(plan, Context(open_engine(*loaded), cache, inputs), runner)
-    if processes.is_first:
-        results = build_results(cache, cells)
-        write_run(out, results, cells)
-        print(as_text(results_sections(results)))
-        print(f"Wrote {out / FILE} and {out / 'report.html'}", file=sys.stderr)
-    runner.finish()
+    options = {name: value for name, value in context.params.items() if name != "config"}
+    sources: dict[str, Any] = {name: context.get_parameter_source(name) for name in options}
+    given = {name: options.pop(name) for name, source in sources.items() if source.name != "DEFAULT"}
+    launch(jobs(options, read_config(config) if config else {}, given), config)
 
 
-def _positions(listed: str | None) -> list[int] | None:
-    try:
-        return None if listed is None else [int(position) for position in listed.split(",")]
-    except ValueError:
-        raise SteeringError(f"--positions is {listed!r}; give whole numbers with commas between") from None
+class _Withdrawing(TyperCommand):
+    """Sets the folder's earlier results aside first, since even a command line that does not parse is a failed run."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        if "--help" not in words:
+            from ..run.folder import withdraw
+            from ..run.job import named_files, read_yaml
+
+            named, configured, inputs = dict(pairwise(words)), {}, list(named_files(words))
+            if "--config" in named:
+                with suppress(SteeringError):
+                    configured = read_yaml(config := Path(named["--config"]))
+                    inputs += [config.parent / path for path in named_files(configured)]
+            if "--out" in named:
+                withdraw(Path(named["--out"]), inputs)
+            elif isinstance(out := configured.get("out"), str) and out:
+                withdraw(config.parent / Path(out).expanduser(), inputs)
+        return super().parse_args(ctx, args)
+
+
+bench.cls = _Withdrawing  # type: ignore[attr-defined]

@@ -1,8 +1,13 @@
 """From a run's samples to its results."""
 
 import platform
+import shlex
+import subprocess
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from importlib.metadata import version
 from statistics import fmean
 from typing import NamedTuple
@@ -11,7 +16,7 @@ from steering.storage.cache import Cache, digest
 from steering.storage.provenance import revision
 
 from ..tasks.task import Doc, Task
-from .format import BASELINE, DataUsed, ModelUsed, Results, Row, Sample, Scores, SettingsUsed
+from .format import Cost, DataUsed, ModelUsed, Point, Results, Row, Run, Sample, Scores, SettingsUsed, Sweep
 from .intervals import estimate
 from .published import paper_score
 from .statistics import restated
@@ -25,6 +30,24 @@ class Cell(NamedTuple):
     settings: SettingsUsed
     docs: list[Doc]
     samples: list[Sample]
+    cost: Cost | None = None
+    points: Sequence[Point] = ()
+    origin: str = ""  # The method as it was asked for, before a sweep of the settings `swept`.
+    swept: tuple[str, ...] = ()
+
+
+def this_run() -> Run:
+    """Now, and in the current folder's repository, if it is in one."""
+    run = Run(date=datetime.now(UTC), command=shlex.join(["steering", *sys.argv[1:]]))
+    with suppress(OSError, subprocess.CalledProcessError):
+        run.commit = _git("rev-parse", "HEAD")
+        run.dirty = bool(_git("status", "--porcelain", "--untracked-files=no"))
+    return run
+
+
+def _git(*arguments: str) -> str:
+    command = ["git", "--no-optional-locks", *arguments]
+    return subprocess.run(command, capture_output=True, check=True).stdout.decode(errors="replace").strip()
 
 
 def case_scores(samples: list[Sample]) -> Scores:
@@ -36,10 +59,19 @@ def case_scores(samples: list[Sample]) -> Scores:
     return {metric: {case: fmean(each) for case, each in cases.items()} for metric, cases in values.items()}
 
 
-def build_results(cache: Cache, cells: list[Cell]) -> Results:
+def build_results(cache: Cache, cells: list[Cell], run: Run | None = None) -> Results:
     settings: dict[str, dict[str, SettingsUsed]] = defaultdict(dict)
     scores: dict[str, dict[str, Scores]] = defaultdict(dict)
+    costs: dict[str, dict[str, Cost]] = defaultdict(dict)
+    tradeoffs: dict[str, dict[str, list[Point]]] = defaultdict(dict)
+    sweeps: dict[tuple[str, str, tuple[str, ...]], list[str]] = defaultdict(list)
     for cell in cells:
+        if cell.cost:
+            costs[cell.task.name][cell.method] = cell.cost
+        if cell.points:
+            tradeoffs[cell.task.name][cell.method] = [_marked(point, cell.task, cells) for point in cell.points]
+        if cell.swept:
+            sweeps[cell.task.name, cell.origin, cell.swept].append(cell.method)
         settings[cell.task.name][cell.method] = cell.settings
         scores[cell.task.name][cell.method] = case_scores(cell.samples)
     model, packages = cache.model, ("steering-suite", "torch", "transformers", "lm-eval")
@@ -52,13 +84,38 @@ def build_results(cache: Cache, cells: list[Cell]) -> Results:
         settings=settings,
         rows=[row for cell in cells for row in _rows(name, cell.task, cell.method, scores[cell.task.name])],
         scores=scores,
+        chat=cells[0].task.options.chat,
+        run=run,
+        costs=costs,
+        tradeoffs=tradeoffs,
+        sweeps=[
+            Sweep(task=task, method=method, settings=list(swept), labels=labels)
+            for (task, method, swept), labels in sweeps.items()
+        ],
     )
     return restated(results)
 
 
+def _marked(point: Point, task: Task, cells: list[Cell]) -> Point:
+    """It is among the best unless another is as good in both effect and KL, and better in one."""
+
+    def merits(each: Point) -> tuple[float, float]:
+        return each.effect.value * (-1 if task.metrics[0] in task.lower_is_better else 1), -round(each.kl, 6)
+
+    own, others = merits(point), {merits(each) for cell in cells if cell.task is task for each in cell.points}
+    return point.model_copy(update={"best": not any(a >= own[0] and b >= own[1] for a, b in others - {own})})
+
+
 def _data(task: Task, docs: list[Doc]) -> DataUsed:
-    cases, prompts = len({doc["case"] for doc in docs}), digest(docs)
-    return DataUsed(data=task.origin, data_hash=task.data_hash, prompts_hash=prompts, cases=cases, notes=task.notes)
+    return DataUsed(
+        data=task.origin,
+        data_hash=task.data_hash,
+        prompts_hash=digest(docs),
+        cases=len({doc["case"] for doc in docs}),
+        notes=task.notes,
+        revision=task.revision,
+        changes=list(task.changes),
+    )
 
 
 def _rows(model: str, task: Task, method: str, scores: dict[str, Scores]) -> Iterator[Row]:

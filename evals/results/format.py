@@ -99,7 +99,7 @@ class Point(BaseModel):
     effect: Estimate  # The task's main metric, on the first test cases.
     kl: FiniteFloat  # From the unsteered model, in nats a token.
     perplexity: FiniteFloat  # For each token.
-    best: bool = False  # No point of any method on this task has both a better effect and a lower KL.
+    best: bool = False  # No point of any method on this task is better in effect or KL and as good in the other.
 
 
 class Sweep(BaseModel):

@@ -58,7 +58,7 @@ def answer(
         elif kind == FIRST_TOKEN:
             scored[prompt].append((place, method.engine.encoder.tokens(argument, special=False)[:1]))
         else:
-            prompt, tokens = _split(method.engine.encoder, prompt, argument)
+            prompt, tokens = split(method.engine.encoder, prompt, argument)
             scored[prompt].append((place, tokens))
 
     responses: list[Any] = [None] * len(requests)
@@ -72,7 +72,7 @@ def answer(
     return responses
 
 
-def _split(encoder: Encoder, prompt: Prompt, continuation: str) -> tuple[Prompt, Tokens]:
+def split(encoder: Encoder, prompt: Prompt, continuation: str) -> tuple[Prompt, Tokens]:
     """As lm-eval does it: trailing white space belongs to the continuation, which is tokenized with its context."""
     if not (context := prompt.text.rstrip()):
         start = encoder.tokenizer.bos_token or encoder.tokenizer.eos_token

@@ -4,6 +4,7 @@ import pytest
 
 from steering.cli.inputs import read_inputs
 from steering.engines.transformers import TransformersEngine
+from steering.evals.run import runner
 from steering.methods.method import Choice, Context
 from steering.models.pairs import read_pairs
 from steering.models.tiny import save_tiny, tiny_model, tiny_tokenizer
@@ -45,15 +46,32 @@ def make_method(few_pairs):
 
 
 @pytest.fixture
+def asked(monkeypatch):
+    """The prompts that reach the model."""
+    prompts, answer = [], runner.answer
+
+    def recording(method, requests, batch_size):
+        prompts.extend(request.prompt.text for request in requests)
+        return answer(method, requests, batch_size)
+
+    monkeypatch.setattr(runner, "answer", recording)
+    return prompts
+
+
+@pytest.fixture
 def bench(cli, tiny, few_pairs, tmp_path):
-    """`steering bench` on a tiny model and the sample. A later option wins over an earlier one."""
+    """`steering bench` on a tiny model and the sample. A later option wins over an earlier one.
+
+    It draws no trade-offs unless it is asked to, as they take most of the time.
+    """
 
     def run(*options, methods="vanilla,prism", out="out"):
         learning = ("--pairs", few_pairs, "--set", "delta_min=0") if "prism" in methods or methods == "all" else ()
-        usual = "--model", tiny, "--tasks", "counterfact", "--methods", methods, "--data", "sample"
+        usual = ["--tasks", "counterfact", "--methods", methods, "--data", "sample", "--tradeoff-limit", 0]
+        usual += [] if "--model" in options else ["--model", tiny]
         done = cli("bench", *usual, "--out", tmp_path / out, *learning, *options)
         done.out = tmp_path / out
-        if done.returncode == 0:
+        if done.returncode == 0 and options.count("--model") < 2:
             done.results = json.loads((done.out / "results.json").read_text())
             done.samples = [json.loads(line) for line in (done.out / "samples.jsonl").read_text().splitlines()]
         return done

@@ -11,33 +11,23 @@ from steering.evals.results.published import known_settings, paper_score
 from steering.evals.run import runner
 from steering.models.tiny import tiny_model
 
-SEVEN = ["vanilla", "marked", "pasta", "spa", "seka", "prism", "prism_v"]
+ALL = ["vanilla", "marked", "pasta", "spa", "seka", "prism", "prism_v", "prompted"]
+ALL += ["prism:identity", "prism:random", "prism:zero_gain"]
 FOUR = ["counterfact", "biasbios", "pronoun_change", "lost_in_the_middle"]
 FACTS = (DATA / "counterfact.jsonl").read_text()
 
 
-@pytest.fixture
-def asked(monkeypatch):
-    """The prompts that reach the model."""
-    prompts, answer = [], runner.answer
-
-    def recording(method, requests, batch_size):
-        prompts.extend(request.prompt.text for request in requests)
-        return answer(method, requests, batch_size)
-
-    monkeypatch.setattr(runner, "answer", recording)
-    return prompts
-
-
 def test_every_task_runs_under_every_method(bench):
-    done = bench("--tasks", ",".join(FOUR), "--limit", 2, "--positions", "0,4", methods="all")
+    done = bench("--tasks", "all", "--limit", 2, "--positions", "0,4", methods="all")
     results = done.results
-    assert {(row["task"], row["method"]) for row in results["rows"]} == {(task, one) for task in FOUR for one in SEVEN}
+    assert {(row["task"], row["method"]) for row in results["rows"]} == {(task, one) for task in FOUR for one in ALL}
     for row in results["rows"]:
         assert row["n"] == 2 and row["low"] <= row["value"] <= row["high"] and row["stderr"] >= 0
         assert (row["difference"] is None) == (row["method"] == "vanilla")
+    random = next(row for row in results["rows"] if row["method"] == "prism:random")
+    assert set(random["differences"]) == set(ALL) - {"vanilla", "prism:random"}
     assert {"name", "revision", "hash"} <= set(results["model"]) and "torch" in results["versions"]
-    assert len(done.samples) == 7 * (3 * 2 + 2 * 2)
+    assert len(done.samples) == len(ALL) * (3 * 2 + 2 * 2)
     page = (done.out / "report.html").read_text()
     assert page.count("Position of the gold passage") == 1 and "http://" not in page and "https://" not in page
     for text in (page, done.stdout, (done.out / "results.md").read_text(), json.dumps(results["tasks"])):
@@ -52,7 +42,8 @@ def test_finished_work_is_not_repeated(bench, asked, monkeypatch):
     first = bench("--limit", 3)
     asked.clear()
     monkeypatch.setattr("steering.methods.projections.learn_contrasts", None)
-    assert bench("--limit", 3, "--batch-size", 2).results == first.results and not asked
+    again = bench("--limit", 3, "--batch-size", 2)
+    assert again.results | {"run": None} == first.results | {"run": None} and not asked
     bench("--limit", 4)
     assert len(asked) == 2 * 6  # Two methods, on the one case that is new.
 
@@ -98,7 +89,8 @@ def test_tuning_sees_only_validation_cases_and_keeps_the_best(bench, asked, few_
     assert all(any(name in prompt for name in ("Eiffel", "Japan", "Brazil", "Hamlet")) for prompt in asked[:-6])
     settings = done.results["settings"]["counterfact"]["prism"]
     trials = settings["trials"]
-    assert settings["origin"] == "tuned" and settings["values"] == max(trials, key=lambda one: one["score"])["settings"]
+    best = max(trials, key=lambda one: (one["score"], one["margin"]))
+    assert settings["origin"] == "tuned" and settings["values"] == best["settings"]
     assert [len({trial["settings"][name] for trial in trials}) for name in ("gain_k", "gamma")] == [7, 1]
 
 
@@ -179,6 +171,10 @@ def test_markup_stays_text(bench, tmp_path, monkeypatch):
         (["--set", "gamma=2"], "gamma is 2"),
         (["--set", "weights=even"], "weights is even; it must be 'softplus' or 'uniform'"),
         (["--set", "layers=7"], "no layer 7"),
+        (["--sweep", "gain_k="], "has no values"),
+        (["--sweep", "gain=1,2"], "has the setting 'gain'"),
+        (["--trials", "5"], "the budget of --tune"),
+        (["--strengths", "1,-1"], "--strengths is '1,-1'"),
         (["--protocol", "paper"], "unknown protocol"),
         (["--data", "missing.json"], "there is no missing.json"),
         (["--tasks", "lost_in_the_middle", "--positions", "5"], "use positions 0 to 4"),

@@ -13,7 +13,6 @@ from lm_eval.tasks import TaskManager
 from steering import SteeringError, learn_ccs, learn_prism
 from steering.evals.model import SteeredLM
 from steering.evals.run import runner
-from steering.evals.run.plan import choose
 from steering.evals.tasks.confounds import confounds
 from steering.evals.tasks.goemotions import WORDS, GoEmotions
 from steering.evals.tasks.task import TaskOptions
@@ -140,11 +139,6 @@ def test_an_artifact_serves_the_methods_of_its_own_task(emotions, tiny, few_pair
     for one, other in zip(given.samples, learned.samples[:12], strict=True):
         assert one["responses"] == pytest.approx(other["responses"], abs=1e-3)
     assert learned.results["settings"]["counterfact"]["prism"]["inputs"]["artifact"].startswith("prism ")
-
-
-def test_all_stays_the_four_highlighting_tasks():
-    tasks, choices = choose("all", "all", [], SAMPLE)
-    assert (len(tasks), len(choices)) == (4, 7)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 FILES = ("results.json", "results.md", "samples.jsonl", "prompts.jsonl", "report.html")
-PRELOADED = ["steering.cli", "steering.evals.run.bench", "steering.evals.results.report", "steering.models.loading"]
+PRELOADED = ["steering.cli", "steering.evals.run.launch"]
 CHILD = """
 import os, sys
 from steering.cli import main
@@ -25,7 +25,9 @@ main()
 
 
 def contents(folder):
-    return {name: (folder / name).read_bytes() for name in FILES}
+    """Without the date, the command and the costs, which differ from run to run, and the pages that show them."""
+    results = json.loads((folder / "results.json").read_text()) | {"run": None, "costs": None}
+    return results, [(folder / name).read_bytes() for name in ("samples.jsonl", "prompts.jsonl")]
 
 
 def chunks(folder):
@@ -42,7 +44,8 @@ def start(tiny, few_pairs):
     def run(out, *options, cache=None, **environment):
         arguments = ["bench", "--model", tiny, "--data", "sample", "--tasks", "counterfact,biasbios", "--limit", 4]
         arguments += ["--methods", "vanilla,pasta,prism", "--pairs", few_pairs, "--set", "delta_min=0"]
-        arguments += ["--main-metric-only", "--tune", "--batch-size", 1, "--out", out, *options]
+        arguments += ["--main-metric-only", "--tune", "--trials", 4, "--tradeoff-limit", 2, "--strengths", 2]
+        arguments += ["--batch-size", 1, "--out", out, *options]
         environment["STEERING_CACHE"] = str(cache or out / "cache")
         names = {"arguments": list(map(str, arguments)), "environment": environment}
         started.append(context.Process(target=exec, args=(CHILD, names)))
@@ -108,7 +111,7 @@ def test_two_runs_share_a_cache_and_a_folder(start, whole, tmp_path):
 @pytest.mark.parametrize(("fault", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space"), 2)])
 def test_an_interrupt_or_a_full_disk_leaves_earlier_files_whole(bench, monkeypatch, during, fault, status):
     out = bench("--limit", 1).out
-    before, write_text = contents(out), Path.write_text
+    before, write_text = {name: (out / name).read_bytes() for name in FILES}, Path.write_text
 
     def failing(path, text, **options):
         hit = during in str(path.relative_to(out))
@@ -119,7 +122,8 @@ def test_an_interrupt_or_a_full_disk_leaves_earlier_files_whole(bench, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_text", failing)
         assert bench("--limit", 2).returncode == status
-    assert contents(out) == before and not list(out.rglob("*.part"))
+    assert {path.name: path.read_bytes() for path in (out / ".previous").iterdir()} == before
+    assert not any((out / name).exists() for name in FILES) and not list(out.rglob("*.part"))
     assert bench("--limit", 2).results["rows"][0]["n"] == 2
 
 
