@@ -15,6 +15,11 @@ Origin = Literal["paper", "ours", "tuned", "untuned", "given", "saved"]
 Scores = dict[str, dict[str, float]]  # By metric, then by case.
 
 
+def _added(default: Any) -> Any:
+    """A field that the first release lacks. It is left out at its default, so an old file is saved as it was."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 class Estimate(BaseModel):
     """A mean over cases with its 95% interval. With one case, `stderr` and the bounds are null."""
 
@@ -23,7 +28,7 @@ class Estimate(BaseModel):
     n: int
     low: float | None = None
     high: float | None = None
-    p: float | None = Field(None, exclude_if=lambda p: p is None)  # Of a difference, corrected over the whole run.
+    p: float | None = _added(None)  # Of a difference, corrected over the whole run.
 
 
 class Row(Estimate, validate_by_name=True):
@@ -34,9 +39,9 @@ class Row(Estimate, validate_by_name=True):
     metric: str
     is_fraction: bool = Field(alias="share")
     difference: Estimate | None  # From the baseline, on the same cases.
-    differences: dict[str, Estimate] = Field(default_factory=dict, exclude_if=lambda others: not others)  # By method.
+    differences: dict[str, Estimate] = _added({})  # By method.
     paper: float | None
-    lower_is_better: bool = Field(False, exclude_if=lambda lower: not lower)
+    lower_is_better: bool = _added(False)
 
     @property
     def name(self) -> str:
@@ -57,14 +62,14 @@ class DataUsed(BaseModel):
     prompts_hash: str
     cases: int
     notes: list[str]
-    revision: int = 1  # Of the task's prompts and scoring. Results of two revisions are not comparable.
-    changes: list[str] = []  # What each revision after the first changed.
+    revision: int = _added(1)  # Of the task's prompts and scoring. Results of two revisions are not comparable.
+    changes: list[str] = _added([])  # What each revision after the first changed.
 
 
 class Trial(BaseModel):
     settings: dict[str, Any]
-    score: float
-    margin: float | None = None  # The smooth score that breaks ties.
+    score: float  # The main metric on validation cases, negated if lower is better.
+    margin: float | None = _added(None)  # The smooth score that breaks ties.
 
 
 class SettingsUsed(BaseModel):
@@ -73,8 +78,8 @@ class SettingsUsed(BaseModel):
     given: list[str]
     inputs: dict[str, Any]
     trials: list[Trial]
-    notes: list[str] = []
-    control_of: str | None = None  # The method that this one is a control for.
+    notes: list[str] = _added([])
+    control_of: str | None = _added(None)  # The method that this one is a control for.
 
 
 class Run(BaseModel):
@@ -151,11 +156,11 @@ class Results(Document):
     settings: dict[str, dict[str, SettingsUsed]]
     rows: list[Row] = Field(min_length=1)
     scores: dict[str, dict[str, Scores]]
-    chat: bool = False
-    run: Run | None = None
-    costs: dict[str, dict[str, Cost]] = Field(default_factory=dict)
-    tradeoffs: dict[str, dict[str, list[Point]]] = Field(default_factory=dict)
-    sweeps: list[Sweep] = Field(default_factory=list)
+    chat: bool = _added(False)
+    run: Run | None = _added(None)
+    costs: dict[str, dict[str, Cost]] = _added({})
+    tradeoffs: dict[str, dict[str, list[Point]]] = _added({})
+    sweeps: list[Sweep] = _added([])
 
     remedy = "run `steering bench` again"
 
