@@ -51,7 +51,7 @@ def test_it_is_small_and_checks_arrays_and_says_what_else_needs(tmp_path):
     for command in (
         "verify",
         "generate --model m x",
-        "bench --model m",
+        "bench --model m --tasks counterfact --methods prism",
         "inspect a",
         "speed",
         "verify --exec ./port --kernels",
