@@ -146,7 +146,7 @@ def _fits_any_call(method: Method) -> bool:
     """Whether it only adds vectors, at positions that do not depend on where the prompt ends."""
     plain = type(method).rewrite is Method.rewrite and type(method).start is Method.start
     return plain and all(
-        isinstance(each, AddedVectors | FixedVectors) and each.positions in ("all", "all_but_first")
+        isinstance(each, AddedVectors | FixedVectors) and each.positions in ("all", "all_but_first", "first")
         for each in method.prepare()
     )
 

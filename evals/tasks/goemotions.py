@@ -72,7 +72,8 @@ class GoEmotions(WordTask):
             "log_perplexity is in nats for each word: the perplexity for each word grows by the factor exp(Δ). "
             "topic_cosine_at_N has a topic planted in N% of the target's texts. "
             "Lower is better for these two, and for others_probability. "
-            "A vector steers the first position, an attention sink, too, unless positions=all_but_first."
+            "The first position is an attention sink, and steering it can be most of a vector's effect: "
+            "positions=first steers it alone, and positions=all_but_first leaves it out."
         )
         validation = self.cases[3::7]  # A step that meets another occasion and another feeler each time.
         return {VALIDATION: validation, TEST: [case for case in self.cases if case not in validation]}

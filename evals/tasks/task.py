@@ -105,6 +105,10 @@ class Task(ABC):
         self.data_hash = digest(self.cases)
         self.splits = self.split()
 
+    def __repr__(self) -> str:
+        """Without an address, since lm-eval hashes it as a part of each request's doc."""
+        return f"<task {self.name}>"
+
     def read(self) -> tuple[str, list[Record]]:
         """What was read, in words, and its records."""
         if not hasattr(self, "source"):

@@ -18,7 +18,7 @@ class WordTask(Task, ABC):
     gives = "classes"
     # The first position is an attention sink, and steering it can be most of a vector's effect.
     methods: ClassVar[tuple[str, ...]] = (
-        *("vanilla", "ccs", "ccs:positions=all_but_first"),
+        *("vanilla", "ccs", "ccs:positions=first", "ccs:positions=all_but_first"),
         *("mean_difference", "mean_difference:positions=all_but_first", "unprojected"),
     )
     metrics: tuple[str, ...] = ("target_share", "target_probability", "others_probability")

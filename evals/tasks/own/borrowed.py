@@ -49,7 +49,7 @@ class Borrowed(Task):
         columns = []
         for name, task in self._tasks.items():
             metrics = _metrics(task)
-            if task.UNSAFE_CODE or task.MULTIMODAL or not metrics:
+            if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False) or not metrics:
                 raise SteeringError(f"{name} runs code, reads images or has no metric that is a mean; {_ELSEWHERE}")
             higher |= {label: task.higher_is_better().get(metric) is not False for label, metric in metrics.items()}
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
