@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, ClassVar
 
-from scipy.special import softmax
-
 from steering.engines.encoding import Prompt
 from steering.errors import SteeringError
 from steering.io.files import Record
@@ -100,8 +98,3 @@ class GoEmotions(WordTask):
         if doc["part"] == "prompt":
             return super().score(doc, responses, judge)
         return Outcome("", {"log_perplexity": -responses[0][0] / (len(doc["prompt"].split()) - 1)})
-
-
-def word_fractions(scores: list[Any]) -> dict[str, float]:
-    """From the log-probabilities of the six words."""
-    return dict(zip(WORDS.values(), softmax(scores).tolist(), strict=True))
