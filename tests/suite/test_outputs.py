@@ -162,8 +162,24 @@ def test_no_passed_report_survives_a_run_that_could_not_start(cli, mistake):
 
 
 def test_a_run_that_could_not_start_keeps_a_file_that_is_no_report(cli):
-    Path("notes").write_text("Mine.")
-    assert (cli("verify", "missing.py", "--json", "notes").returncode, Path("notes").read_text()) == (2, "Mine.")
+    own = {
+        "v.json": "{}",
+        "v.xml": "<notes/>",
+        "v.md": "# All passed\n\nMine.\n",
+        "v.html": "<!doctype html>\n<p>Mine.",
+    }
+    for name, text in own.items():
+        Path(name).write_text(text)
+    assert cli("verify", "missing.py", *ALL_REPORTS).returncode == 2
+    assert {path.name: path.read_text() for path in Path().glob("v.*")} == own
+
+
+def test_no_passed_comparison_survives_one_that_could_not_start(cli):
+    results = Path(__file__).parents[1] / "data" / "results-v1.json"
+    assert cli("compare", results, results, *ALL_REPORTS).returncode == 0
+    assert len(list(Path().glob("v.*"))) == len(REPORTS)
+    assert cli("compare", results, "missing", *ALL_REPORTS).returncode == 2
+    assert not list(Path().glob("v.*"))
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])
