@@ -92,7 +92,7 @@ def test_a_port_as_an_engine_answers_as_the_engine_behind_it(port, engine):
     assert ours == theirs and list(map(len, ours)) == [4, 1]
 
 
-@pytest.mark.parametrize("positions", ["all", "all_but_first", "prompt", "generated"])
+@pytest.mark.parametrize("positions", ["all", "all_but_first", "first", "prompt", "generated"])
 def test_a_vector_reaches_its_positions_through_padding_and_chunks(positions, engine):
     batch, vectors = engine.encoder.encode([Prompt("The cat sat on a"), Prompt("Ann left")]), {1: torch.ones(48)}
     stream, tokens = engine.start(batch, [AddedVectors(vectors, 0.5, positions)], chunk=2), torch.tensor([[7, 8]] * 2)
@@ -100,7 +100,7 @@ def test_a_vector_reaches_its_positions_through_padding_and_chunks(positions, en
     for row, real in enumerate(batch.attention.bool()):
         ids = torch.cat([batch.ids[row, real], tokens[row]])[None]
         column, length = torch.arange(ids.shape[1])[None], real.sum()
-        masks = {"all": column >= 0, "all_but_first": column > 0, "prompt": column < length}
+        masks = {"all": column >= 0, "all_but_first": column > 0, "first": column == 0, "prompt": column < length}
         with add_vectors(engine.model, vectors, 0.5, masks.get(positions, column >= length)):
             torch.testing.assert_close(actual[row], engine.model(ids).logits[0, -3:], atol=1e-4, rtol=0)
 

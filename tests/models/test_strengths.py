@@ -69,12 +69,13 @@ def check_rows(model, batch, output, expected):
 def at(positions, length, marked):
     """The chosen tokens of a sequence whose prompt has the mask `marked`."""
     column = torch.arange(length)
-    named = {"all": column >= 0, "all_but_first": column > 0, "prompt": column < len(marked), "mask": marked}
+    named = {"all": column >= 0, "all_but_first": column > 0, "first": column == 0}
+    named |= {"prompt": column < len(marked), "mask": marked}
     return ~named["prompt"] if positions == "generated" else named[positions]
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("positions", ["all", "all_but_first", "prompt", "generated", "mask"])
+@pytest.mark.parametrize("positions", ["all", "all_but_first", "first", "prompt", "generated", "mask"])
 def test_each_row_gets_its_own_alpha_at_the_chosen_positions(positions, way, llama, tokenizer):
     (batch, mask), alphas = encode(tokenizer, PROMPTS), [0.5, -0.3, 0.0]
     with add_vectors(llama, {1: VECTOR}, torch.tensor(alphas), mask if positions == "mask" else positions):
@@ -86,7 +87,7 @@ def test_each_row_gets_its_own_alpha_at_the_chosen_positions(positions, way, lla
     check_rows(llama, batch, output, expected)
 
 
-@pytest.mark.parametrize("positions", ["all_but_first", "prompt", "generated"])
+@pytest.mark.parametrize("positions", ["all_but_first", "first", "prompt", "generated"])
 def test_positions_hold_in_a_loop_of_ones_own_and_with_drafts_and_embeddings(positions, llama, tokenizer):
     batch, mask = encode(tokenizer, "the cat sat on the cat")
     ids, name = batch["input_ids"], cache_argument(llama)
