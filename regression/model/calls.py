@@ -73,6 +73,11 @@ def _may_refuse(case: Called, arguments: Arguments) -> str:
         return case.says("tokenizer", case.tokenizer)
     if arguments.get("chat") and case.template == "repeats the message":
         return case.says("template", case.template)
+    if (
+        "continuation" in arguments
+        and arguments["input_ids"].shape[1] + arguments["continuation"].shape[1] == case.window
+    ):
+        return "to fill its whole window"  # Serving engines keep a place for the token that they would write.
     return "a mask without a highlight" if not np.any(arguments.get("mask", True)) else ""
 
 

@@ -66,7 +66,7 @@ test_decoding = searched(
         Highlighted(steps=2, length=40, gain_k=-0.3, marked="inside"),
         Highlighted(steps=7, tokens="special", seed=1),
         Highlighted(steps=9, length=4, seed=2),
-        Highlighted(steps=3, length=61, window=64, marked="ends"),
+        *(Highlighted(steps=3, length=length, window=64, marked="ends") for length in (60, 61)),
         Highlighted(steps=4, generation_config=True, tokens="repeated"),
     ],
     cases(Highlighted, steps=sizes(1, 12)),

@@ -257,6 +257,18 @@ def test_limits_and_declined_cases_are_listed_and_the_rest_is_judged(verify, wra
     assert 0 < check["resolution"] < 1e-3 and re.search(r"Resolution: .* fault of 0\.0\d+%", done.stdout)
 
 
+@pytest.mark.parametrize(("most", "status"), [(63, "passed"), (62, "failed")])
+def test_an_engine_may_keep_the_last_place_of_the_window_for_its_answer(most, status):
+    right = valid_engines.valid_port("torch-float32").functions["prism_logits"]
+
+    def prism_logits(model, ids, *given, **how):
+        assert ids.shape[1] + how["continuation"].shape[1] <= most
+        return right(model, ids, *given, **how)
+
+    port = Port("port", {"prism_logits": prism_logits}, families=("llama",))
+    assert bool(first_failure(port, ["prism_logits"], "model.decoding")[0]) == (status == "failed")
+
+
 def test_a_seed_draws_other_whole_model_cases_and_a_drawn_failure_is_shrunk():
     def drawn(seed, fails=lambda ids: False):
         widths = []
