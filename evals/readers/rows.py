@@ -26,15 +26,17 @@ def read_rows(path: Path) -> list[Record]:
     rows = []
     for place, fields in records:
         named = [(_ALIASES.get(column_name(title), column_name(title)), cell) for title, cell in fields.items()]
-        filled = [(name, cell) for name, cell in named if not _is_empty(cell)]
+        filled = [(name, cell) for name, cell in named if not _is_empty(name, cell)]
         if len(dict(filled)) < len(filled):
             raise SteeringError(f"{place}: two of the fields {', '.join(fields)} mean the same; keep one")
         rows.append(Record(place, dict(filled)))
     return rows
 
 
-def _is_empty(cell: object) -> bool:
-    return cell is None or cell != cell or str(cell).strip() in ("", "[]")  # NaN is not equal to itself.
+def _is_empty(name: str, cell: object) -> bool:
+    if name == "answer" and isinstance(cell, str):  # "None" or "NA" can be an answer.
+        return cell.strip() in ("", "[]")
+    return str(cell).strip() in ("", "[]") or labels.is_missing(str(cell).strip())
 
 
 def listed(record: Record, name: str) -> list[str]:

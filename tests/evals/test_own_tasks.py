@@ -12,6 +12,8 @@ from steering.evals import tasks
 from steering.evals.tasks import task_named
 from steering.evals.tasks.task import GENERATE, TEST, VALIDATION, TaskOptions
 
+pytestmark = pytest.mark.filterwarnings("ignore::steering.SteeringWarning")
+
 PROMPT = "Ann lives in Oslo. Her home is"
 RECORD = {"prompt": "Ann lives in **Oslo**. Her home is", "answer": "Oslo", "choices": ["Rome", "Oslo"]}
 CLASSES = [{"text": f"{label} text {n}", "label": label} for label in ("calm", "rage") for n in range(6)]
@@ -84,6 +86,8 @@ def test_the_answer_must_be_the_likeliest_choice(load, scores, accuracy, margin)
         (["NYC", "New York"], " new  york", 1),
         ("no", " not known", 0),
         (4, " 4.", 1),
+        ("12.0", " 12 eggs", 1),
+        ("None", " none", 1),
         *((4, output, 0) for output in (" 14", " -4", " 4.5", " 0.4")),
         (True, " True", 1),
         ("東京", "は東京です", 1),
@@ -148,7 +152,8 @@ def test_labelled_texts_are_a_task_for_vectors(load):
     assert [request.argument for request in task.requests(doc)] == [" fine", " mad"]
     metrics = task.score(doc, likelihoods(math.log(0.1), math.log(0.3)), None).metrics
     assert metrics == pytest.approx({"target_share": 0.75, "target_probability": 0.3, "others_probability": 0.1})
-    assert load([*CLASSES, {"prompt": "I am"}]).targets == {" calm": "calm", " rage": "rage"}
+    untidy = load([{"text": "Ah", "label": "CALM.", "prompt": "NA"}, *CLASSES, {"prompt": "I am", "text": "NA"}])
+    assert untidy.targets == {" calm": "calm", " rage": "rage"} and len(untidy.cases) == 1
 
 
 @pytest.mark.parametrize(
@@ -192,3 +197,21 @@ def test_a_faulty_class_is_refused(load, old, new, message):
     with pytest.raises(SteeringError, match=message):
         task = load(PYTHON.replace(old, new), "mine.py")
         task.score(task.docs(TEST)[0], [" 0"], None)
+
+
+def test_bench_runs_each_kind_with_the_methods_that_suit_it(bench, load, tmp_path):
+    load([RECORD, RECORD | {"choices": None}], "homes.jsonl")
+    load([*CLASSES, {"prompt": "I am"}], "moods.jsonl")
+    load(PYTHON, "sums.py")
+    files = ",".join(str(tmp_path / name) for name in ("homes.jsonl", "moods.jsonl", "sums.py"))
+    done = bench("--tasks", files, "--chat", methods="vanilla,marked,ccs:alpha=1:k=4")
+    assert done.returncode == 0, done.stderr
+    scores = done.results["scores"]
+    assert {task: list(each) for task, each in scores.items()} == {
+        "homes": ["vanilla", "marked"],
+        "moods": ["vanilla", "ccs:alpha=1:k=4"],
+        "sums": ["vanilla", "marked"],
+    }
+    assert scores["homes"]["marked"]["log_probability"] != scores["homes"]["vanilla"]["log_probability"]
+    assert scores["moods"]["vanilla"]["target_share"] == {"1": pytest.approx(0.5)}
+    assert scores["moods"]["ccs:alpha=1:k=4"]["target_share"] != {"1": pytest.approx(0.5)}

@@ -1,5 +1,6 @@
 """A user's labelled texts, with prompts and a word for each class: a task for CCS."""
 
+from collections import Counter
 from typing import Any
 
 from steering.errors import SteeringError
@@ -31,12 +32,12 @@ class OwnClasses(FileTask, WordTask):
         return {"methods": tuple(method for method in cls.methods if not method.startswith("mean_difference"))}
 
     def parse(self, records: list[Record]) -> list[Case]:
-        names, words = dict[object, str](), dict[str, str]()
-        for record in records:
-            if not {"text", "word"} & record.fields.keys():
-                continue
-            label = _label(record)
-            name = names.setdefault(labels.likeness(label), label)
+        labelled = [(record, _label(record)) for record in records if {"text", "word"} & record.fields.keys()]
+        spellings = Counter(label for _, label in labelled).most_common()
+        names = {labels.likeness(label): label for label, _ in reversed(spellings)}  # The commonest spelling wins.
+        words: dict[str, str] = {}
+        for record, label in labelled:
+            name = names[labels.likeness(label)]
             texts = self.classes.setdefault(name, [])
             if "text" in record.fields:
                 texts.append(fields.text(record, "text"))

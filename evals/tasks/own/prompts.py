@@ -120,7 +120,9 @@ def _answers(record: Record) -> dict[str, list[str]]:
     if not (answers := listed(record, "answer")):
         raise fields.malformed(record, "answer", "some text")
     if not (choices := listed(record, "choices")):
-        return {"answers": answers, "choices": []}
+        # A table's program writes 12 as 12.0 where the column also has fractions.
+        whole = [labels.identity(answer) for answer in answers if re.fullmatch(r"-?[0-9]+\.0", answer)]
+        return {"answers": list(dict.fromkeys(whole + answers)), "choices": []}
     # One cell may hold them all. Its separator is the first that leaves the answer whole.
     for each in [choices] if len(choices) > 1 else (choices[0].split(separator) for separator in "|\n;,"):
         choices = list(dict.fromkeys(filter(None, map(str.strip, each))))
