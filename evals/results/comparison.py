@@ -15,8 +15,6 @@ from .intervals import differences
 from .significance import detectable_fall, fewest_cases, holm, p_below
 from .statistics import change_of
 
-MARGIN = 0.01
-
 
 class Difference(BaseModel):
     """Something other than the scores that two runs do not have in common."""

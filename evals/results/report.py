@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steering.io.files import replacing
 from steering.reports.pages import render_page
-from steering.storage.cache import locked
 
 from . import figures, statistics, tables
-from .build import Cell
 from .format import BASELINE, FILE, PROMPTS, SAMPLES, Results, Row
+
+if TYPE_CHECKING:  # It imports PyTorch, which the site does without.
+    from .build import Cell
 
 TEMPLATES = Path(__file__).with_name("templates")
 HELPERS = {"tables": tables, "figures": figures, "statistics": statistics, "baseline": BASELINE}
@@ -21,7 +22,9 @@ HELPERS = {"tables": tables, "figures": figures, "statistics": statistics, "base
 _EXAMPLES, _EXCERPT = 3, 400
 
 
-def write_run(folder: Path, results: Results, cells: list[Cell]) -> None:
+def write_run(folder: Path, results: Results, cells: list["Cell"]) -> None:
+    from steering.storage.cache import locked
+
     docs = {(cell.task.name, doc["id"]): doc for cell in cells for doc in cell.docs}
     prompts = [
         {"task": task} | {name: doc[name] for name in ("id", "prompt", "spans", "target")}
@@ -49,7 +52,7 @@ def _json_lines(records: Iterable[dict[str, Any]]) -> str:
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def results_page(results: Results, cells: list[Cell]) -> str:
+def results_page(results: Results, cells: list["Cell"]) -> str:
     flips: dict[str, dict[str, Any]] = defaultdict(dict)
     confusions: dict[str, dict[str, Any]] = defaultdict(dict)
     plain = {cell.task.name: cell for cell in cells if cell.method == BASELINE}
@@ -63,7 +66,7 @@ def results_page(results: Results, cells: list[Cell]) -> str:
     return render_page(TEMPLATES / "report.html", results=results, flips=flips, confusions=confusions, **HELPERS)
 
 
-def _flips(plain: Cell, steered: Cell, main: Row) -> list[dict[str, Any]]:
+def _flips(plain: "Cell", steered: "Cell", main: Row) -> list[dict[str, Any]]:
     """The prompts on which a method did better and worse than the baseline, largest change first."""
     metric, better = main.metric, -1 if main.lower_is_better else 1
     moves = [

@@ -50,6 +50,10 @@ class Section(NamedTuple):
     columns: dict[str, list[str]]
     remarks: list[str]
 
+    @property
+    def rows(self) -> list[dict[str, str]]:
+        return [dict(zip(self.columns, cells, strict=True)) for cells in zip(*self.columns.values(), strict=True)]
+
 
 def difference(change: Estimate | None, is_fraction: bool) -> str:
     return interval(change, is_fraction, "+") + " *" * is_significant(change)
@@ -68,7 +72,7 @@ def results_sections(results: Results) -> list[Section]:
         rows = [row for row in results.rows if row.task == name]
         columns = {
             "Method": [row.method for row in rows],
-            "Metric": [row.metric for row in rows],
+            "Metric": [row.metric + " (lower is better)" * row.lower_is_better for row in rows],
             "Value": [interval(row, row.is_fraction) for row in rows],
             "Δ": [difference(row.difference, row.is_fraction) for row in rows],
             "Paper": [number(row.paper, row.is_fraction) for row in rows],

@@ -111,7 +111,8 @@ def _check_nesting(value: Any, depth: int = 1) -> None:
         if depth > MAX_NESTING:
             raise RecursionError
         for child in value.values() if isinstance(value, dict) else value:
-            _check_nesting(child, depth + 1)
+            if type(child) is not float:  # Results hold millions.
+                _check_nesting(child, depth + 1)
 
 
 @contextmanager

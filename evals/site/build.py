@@ -1,0 +1,71 @@
+"""Writes the site."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from steering.errors import SteeringError
+from steering.io.documents import Document
+from steering.io.files import replacing
+from steering.io.outputs import check_outputs
+from steering.reports.pages import render_page
+from steering.reports.text import printable
+
+from ..results import report
+from ..results.comparison import what_differs
+from . import examples, exports, views
+from .history import History
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_CONTENTS = "site.json"
+
+
+class Contents(Document):
+    """The files that we wrote, and so may replace or remove."""
+
+    format: Literal["steering-site"] = "steering-site"
+    version: int = 1
+    files: list[str]
+
+    remedy = "remove the folder, or choose another --out"
+
+
+def write_site(history: History, out: Path, title: str) -> None:
+    texts = dict(_files(history, title))
+    earlier = set(Contents.load(out / _CONTENTS).files if (out / _CONTENTS).is_file() else ())
+    check_outputs([out / name for name in (_CONTENTS, *texts)], [run.file for run in history.runs])
+    if taken := next((name for name in texts if name not in earlier and (out / name).exists()), None):
+        raise SteeringError(f"{out / taken} is not of an earlier site, and would be overwritten; choose another --out")
+    Contents(files=sorted({*earlier, *texts})).save(out / _CONTENTS)  # In case the rest is cut short.
+    with ExitStack() as written:
+        for name, text in texts.items():
+            written.enter_context(replacing(out / name)).write_text(text, encoding="utf-8")
+    for path in (*out.glob("runs/*.html"), *out.glob("examples/*.js")):
+        if path.relative_to(out).as_posix() in earlier - texts.keys():
+            with suppress(OSError):
+                path.unlink()
+    Contents(files=sorted(texts)).save(out / _CONTENTS)
+
+
+def _files(history: History, title: str) -> Iterator[tuple[str, str]]:
+    boards, sets = views.boards(history), examples.example_sets(history)
+    numbers = {each.title: number for number, each in enumerate(sets)}
+    shared = {"history": history, "boards": boards, "sets": sets, "site_title": title, "views": views}
+    shared |= {"examples_of": lambda entry: numbers.get(examples.fall_set(entry).title), **report.HELPERS}
+
+    def page(template: str, root: str = "", **values: Any) -> str:
+        return printable(render_page(_TEMPLATES / template, report.TEMPLATES, root=root, **shared, **values))
+
+    for name in ("index.html", "history.html", "tradeoffs.html", "examples.html", "runs.html"):
+        yield name, page(name)
+    for run, entries in history.entries.items():
+        earlier = dict.fromkeys(entry.previous.run for entry in entries if entry.previous)
+        differences = {before: what_differs(before.results, run.results) for before in earlier}
+        yield run.page, page("run.html", "../", run=run, differences=differences)
+    yield "examples.js", (_TEMPLATES / "examples.js").read_text(encoding="utf-8")
+    for number, script in enumerate(examples.scripts(sets)):
+        yield f"examples/{number}.js", script
+    yield "latest.csv", exports.as_csv((entries[-1] for entries in history.series.values()), differences=True)
+    yield "history.csv", exports.as_csv((one for each in history.entries.values() for one in each), differences=False)
+    yield "latest.tex", exports.as_latex(board for each in boards.values() for board in each if board.is_headline)
