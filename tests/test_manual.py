@@ -58,7 +58,7 @@ def test_the_examples_run_and_print_what_is_shown(page, tmp_path):
     clone = tmp_path / "steering-suite" if "tutorials" in page else tmp_path
     shutil.copytree(ROOT / "docs" / "examples", clone / "docs" / "examples")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables = os.environ | {"PATH": path, "STEERING_CACHE": str(tmp_path / "cache")}
+    variables = os.environ | {"PATH": path, "COLUMNS": "80", "STEERING_CACHE": str(tmp_path / "cache")}
 
     def run(*command, status=0):
         done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
