@@ -9,8 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+import torch
 from tqdm import tqdm
 
+from steering.engines.encoding import Prompt
 from steering.engines.engine import Engine
 from steering.errors import SteeringError
 from steering.io.documents import Document
@@ -44,6 +46,8 @@ class Runner:
         self._judge, self._side_effects = Judge(lambda: (cache.model, cache.tokenizer)), SideEffects(unsteered)
         self._passing: list[Path] = []
         self._code: dict[type, list[str]] = {}
+        with torch.no_grad():  # The model's first pass is slow, and no method's time should hold it.
+            unsteered.start(unsteered.encoder.encode([Prompt("To begin")])).logits.cpu()
 
     def evaluate(self, task: Task, method: Method, docs: list[Doc], title: str = "") -> tuple[list[Sample], Cost]:
         """In the order of `docs`, and the same in every process. Without a title it shows no progress."""
