@@ -30,8 +30,8 @@ class Judge:
         ids = torch.tensor([prompt + written], device=model.device)
         read = model(ids, logits_to_keep=len(written) + 1, use_cache=False)
         logprobs = read.logits[0, :-1].float().log_softmax(-1)[range(len(written)), written]
-        means = (_mean_state(model, tokenizer, each) for each in (context, output))
-        return {"fluency": float(logprobs.mean()), "consistency": float(torch.cosine_similarity(*means, dim=0))}
+        first, second = (_mean_state(model, tokenizer, each) for each in (context, output))
+        return {"fluency": float(logprobs.mean()), "consistency": float(torch.cosine_similarity(first, second, dim=0))}
 
 
 def _mean_state(model: Any, tokenizer: Any, text: str) -> Tensor:

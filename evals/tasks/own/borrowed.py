@@ -80,7 +80,7 @@ class Borrowed(Task):
 
     def score(self, doc: Doc, responses: list[Any], judge: object) -> Outcome:
         instances = self._instances[doc["id"]]
-        task, metrics = self._tasks[instances[0].task_name], {}
+        task, metrics = self._tasks[instances[0].task_name], dict[str, Any]()
         for instance, response in zip(instances, responses, strict=True):
             instance.resps = [response] * instance.repeats  # Greedy decoding repeats itself.
         for name, steps in _filters(task).items():
