@@ -153,7 +153,7 @@ def _key(key: str) -> str:
 
 
 def _options(content: Options, path: Path, refused: str) -> Options:
-    options = {}
+    options: Options = {}
     for key, value in content.items():
         if (name := _key(key)) == refused or name not in Job.model_fields:
             raise SteeringError(f"{path}: {key} is no option here; `steering bench --help` lists them")

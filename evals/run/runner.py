@@ -106,7 +106,8 @@ class Runner:
         try:
             with tqdm(desc=title, initial=finished, total=total, unit="prompt", disable=hidden) as bar:
                 for chunk in mine:
-                    served, entries = defaultdict(list), {}
+                    served = defaultdict(list)
+                    entries: dict[str, Entry] = {}
                     for doc in chunk:
                         served[method_for(doc)].append(doc)
                     for steered, group in served.items():
