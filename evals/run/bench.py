@@ -10,7 +10,7 @@ from steering.errors import SteeringError
 from steering.methods.method import Context, Grid, Method, Values, known
 from steering.methods.saved import for_method
 from steering.storage.artifact import Doubt, warn
-from steering.storage.cache import Cache
+from steering.storage.cache import Cache, digest
 
 from ..results.build import Cell, case_scores
 from ..results.format import Origin, Sample, SettingsUsed, Trial
@@ -38,11 +38,12 @@ def run(plan: Plan, engine: Engine, cache: Cache, runner: Runner) -> list[Cell]:
         points, gaps = tradeoff(plan, runner, task, entry, method, samples)
         measured = {} if task.options.main_metric_only else task.measure(method)
         samples += [Sample(id=case, case=case, metrics=metrics) for case, metrics in measured.items()]
+        code = runner.code_of(type(method))
         settings = SettingsUsed(
             origin=origin,
             values=method.values,
             given=sorted(choice.pinned),
-            inputs=method.identity() | method.engine.identity(),
+            inputs=method.identity() | method.engine.identity() | ({"code": digest(code)} if code else {}),
             trials=trials,
             notes=notes + gaps,
             control_of=choice.control_of,

@@ -54,7 +54,7 @@ class Runner:
         aimed, options = aim(method, task), task.options
         asked = task.name, task.data_hash, options.protocol, options.main_metric_only, options.chat, options.tuning
         entries = self._entries(
-            (asked, self._code_of(type(task))),
+            (asked, self.code_of(type(task))),
             method,
             docs,
             lambda doc: aimed.get(doc["target"], method),
@@ -74,10 +74,16 @@ class Runner:
             sums = zip(docs, self._side_effects.of(steered, docs), strict=True)
             return [Entry(id=doc["id"], case=doc["case"], metrics=each) for doc, each in sums]
 
-        asked = "side effects", task.data_hash, dict(task.targets), self._code_of(type(task))
+        asked = "side effects", task.data_hash, dict(task.targets), self.code_of(type(task))
         entries = self._entries(asked, method, docs, lambda doc: aimed[doc["turn"]], measure)
         tokens = sum(entry.metrics["tokens"] for entry in entries)
         return {name: sum(entry.metrics[name] for entry in entries) / tokens for name in ("kl", "surprisal")}
+
+    def code_of(self, kind: type) -> list[str]:
+        """A user's class and its neighbours, as they were when the run began."""
+        if kind not in self._code:
+            self._code[kind] = sorted(map(file_digest, sources(kind)))
+        return self._code[kind]
 
     def finish(self) -> None:
         """A port may import code that we cannot see change, so its results serve only to resume this run."""
@@ -124,15 +130,9 @@ class Runner:
 
     def _key(self, asked: object, method: Method) -> str:
         """Of all that a doc's entry depends on."""
-        code = code_digest(Path(__file__).parents[1]), self._code_of(type(method))
+        code = code_digest(Path(__file__).parents[1]), self.code_of(type(method))
         steered = type(method).__name__, method.values, method.identity(), method.engine.identity()
         return digest(self._cache.fingerprint, asked, code, steered)
-
-    def _code_of(self, kind: type) -> list[str]:
-        """A user's class and its neighbours, as they were when the run began."""
-        if kind not in self._code:
-            self._code[kind] = sorted(map(file_digest, sources(kind)))
-        return self._code[kind]
 
     def _answered(self, task: Task, method: Method, docs: list[Doc]) -> list[Entry]:
         asked = [task.ask(doc, method) for doc in docs]

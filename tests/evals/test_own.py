@@ -57,7 +57,9 @@ def test_a_method_from_a_file_is_tuned_resumed_and_never_stale(bench, mine, aske
     mine.with_name("helper.py").write_text("FACTOR = 3  # Edited.\n")
     assert bench("--limit", 1, methods=str(mine)).returncode == 0 and asked
     mine.write_text(METHOD.replace("FACTOR *", "2 * FACTOR *"))
-    assert responses(bench("--limit", 1, methods=str(mine)), "mine") == responses(done, "span_bias:bias=6")
+    edited = bench("--limit", 1, methods=str(mine))
+    assert responses(edited, "mine") == responses(done, "span_bias:bias=6")
+    assert len({each.results["settings"]["counterfact"]["mine"]["inputs"]["code"] for each in (done, edited)}) == 2
 
 
 @pytest.mark.parametrize(
