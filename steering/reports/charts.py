@@ -46,7 +46,7 @@ def _round_values(least: float, most: float, scale: Scale) -> list[float]:
     if scale == "root" and most > 0:
         return [float(f"{most * part**2:.1g}") for part in (0, 0.25, 0.5, 0.75)] + [float(f"{most:.2g}")]
     if scale == "log":
-        return [float(f"{least * (most / least) ** (part / 3):.2g}") for part in range(4)]
+        return sorted({float(f"{least * (most / least) ** (part / 3):.3g}") for part in range(4)})
     rough = (most - least if most - least > 1e-9 * abs(most) else abs(most) or 1) / 5
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

@@ -133,7 +133,7 @@ def false_alarms(n, runs, repeats):
     for _ in range(repeats):
         ease = rng.random(n)
         drawn = [{name: {"accuracy": rng.random(n) < ease} for name in ("vanilla", "a")} for _ in range(runs)]
-        entries = History([StoredRun(Path(), made_up(each), None) for each in drawn], 0).newest_first()
+        entries = History([StoredRun(Path(), made_up(each), None) for each in drawn], 0.01).newest_first()
         marked += any(entry.fell or is_significant(entry.row.difference) for entry in entries)
     return marked / repeats
 
