@@ -28,5 +28,5 @@ def report(
     for entry in history.newest_first():
         if entry.fell and (before := entry.previous):
             old, new = (number(each.row.value, each.row.is_fraction) for each in (before, entry))
-            print(one_line(f"{entry.run.label}: {entry.row.name} fell from {old} to {new}"))
+            print(one_line(f"{entry.run.model}, {entry.run.label}: {entry.row.name} fell from {old} to {new}"))
     print(one_line(f"Wrote {out / 'index.html'}"))

@@ -35,7 +35,9 @@ class StoredRun:
 
     @property
     def label(self) -> str:
-        return self.folder if self.day in self.folder else f"{self.folder} ({self.day})"
+        """It tells the runs of one model apart."""
+        folder = self.folder.removesuffix(f"/{self.model}")
+        return folder if self.day in folder else f"{folder} ({self.day})"
 
     @property
     def page(self) -> str:

@@ -44,7 +44,7 @@ def test_runs_go_by_date_and_only_the_run_that_fell_is_marked(report, tmp_path):
         store(made_up(scores(28), date=f"2026-03-0{day}", model="org/large"), tmp_path / "runs" / folder / "large")
     store(made_up(scores(0), date="2026-03-05"), tmp_path / "runs" / "a" / ".previous")
     done = report(tmp_path / "runs", tmp_path / "runs" / "a")
-    assert done.stdout.splitlines()[:-1] == ["b/small (2026-03-03): accuracy of mine on facts fell from 90.0 to 26.7"]
+    assert done.stdout.splitlines()[:-1] == ["small, b (2026-03-03): accuracy of mine on facts fell from 90.0 to 26.7"]
     history = [row for row in table(done.site / "history.csv") if (row["model"], row["method"]) == ("small", "mine")]
     assert [(row["run"][0], row["fell"]) for row in history] == [(run, str(run == "b")) for run in "dcba"]
     latest = {row["model"]: row for row in table(done.site / "latest.csv") if row["method"] == "mine"}
