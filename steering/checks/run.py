@@ -61,7 +61,7 @@ class Options:
             words = shlex.split(self.exec or "")
         named = [self.port, (self.port or "").rpartition(":")[0], self.expected_failures, *map(shutil.which, words[:1])]
         named += [*words, *(word.partition("=")[2] for word in words)]
-        check_outputs(reports, filter(os.path.isfile, filter(None, named)), [self.model])
+        check_outputs(reports, [each for each in named if each and os.path.isfile(each)], [self.model])  # noqa: PTH113
 
 
 def versions() -> dict[str, str]:
