@@ -39,7 +39,7 @@ def as_csv(entries: Iterable[Entry], *, differences: bool) -> str:
     writer.writerow([*_COLUMNS, "time", "memory", "fell", *_DIFFERENCE * differences])
     for entry in entries:
         run, row, results = entry.run, entry.row, entry.run.results
-        date, commit = run.date and run.date.isoformat(), results.run and results.run.commit
+        date, commit = run.date.isoformat() if run.date else None, results.run.commit if results.run else None
         names = map(_cell, (run.folder, date, commit, run.model, row.task, results.protocol, row.method, row.metric))
         numbers = [row.value, row.low, row.high, row.n, *results.overhead(row.task, row.method), entry.fell]
         change = [getattr(row.difference, name, None) for name in ("value", "low", "high", "p")]

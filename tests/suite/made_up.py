@@ -1,7 +1,12 @@
-"""Benchmark results with chosen scores, for the tests of statistics and reports."""
+"""Benchmark results with chosen scores, for the tests of statistics and reports. As a program, it writes a year."""
 
+import datetime
 import json
+import sys
+from pathlib import Path
 from statistics import fmean
+
+import numpy as np
 
 from steering.evals.results.format import FILE, PROMPTS, SAMPLES, Results
 
@@ -51,3 +56,26 @@ def store(results, folder, prompt="😀 Ann lives in Oslo. Where?", span=(15, 19
     for name, lines in ((PROMPTS, prompts), (SAMPLES, samples)):
         (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder
+
+
+def store_year(folder):
+    """365 runs of 4 tasks, 7 methods, 2 metrics and 100 cases. All scores are noisy, and one method falls once."""
+    rng, tasks, methods = np.random.default_rng(0), "abcd", ["vanilla", *"uvwxyz"]
+    difficulty, surprise = rng.random(100), rng.gamma(2, 1, 100)
+    point = {"settings": {}, "effect": {"value": 0.5, "n": 32, "low": 0.3, "high": 0.7}, "perplexity": 30}
+    tradeoffs = {method: [point | {"strength": at, "kl": at / 9} for at in (0.5, 1, 2, 4)] for method in methods}
+    for day in range(365):
+        skills = {method: 0.35 + 0.09 * place * (method != "z" or day < 250) for place, method in enumerate(methods)}
+        scores = {
+            method: {
+                "accuracy": rng.normal(difficulty, 0.02) < skill,
+                "log_probability": -surprise * rng.normal(1, 0.02, 100),
+            }
+            for method, skill in skills.items()
+        }
+        date = datetime.date(2026, 1, 1) + datetime.timedelta(day)
+        store(made_up(scores, tasks, date=date, tradeoffs=dict.fromkeys(tasks, tradeoffs)), folder / str(date))
+
+
+if __name__ == "__main__":
+    store_year(Path(sys.argv[1]))
