@@ -101,13 +101,15 @@ def test_a_sweep_is_reported_and_resumes(emotions, monkeypatch):
 
 def test_compare_fails_when_perplexity_rises_and_not_when_it_falls(emotions, cli, tmp_path):
     done = emotions(methods="vanilla")
+    (tmp_path / "old.json").write_text(json.dumps(done.results | {"rows": done.results["rows"][-1:]}))
     for shift, status in ((0.5, 1), (-0.5, 0)):
         results = json.loads(json.dumps(done.results))
         scores = results["scores"]["goemotions"]["vanilla"]["log_perplexity"]
         scores |= {case: value + shift for case, value in scores.items()}
         results["rows"][-1]["value"] += shift
         (path := tmp_path / "new.json").write_text(json.dumps(results))
-        assert cli("compare", done.out, path).returncode == status
+        # Two cases give p = 1/4 at best.
+        assert cli("compare", tmp_path / "old.json", path, "--level", 0.3).returncode == status
 
 
 def test_lm_eval_agrees_with_bench(emotions, tiny):
