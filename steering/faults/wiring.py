@@ -363,7 +363,8 @@ class PrefixCacheIgnoresSteering(Wiring):
         key, settings = (model, input_ids.tolist()), {name: how.pop(name) for name in ("gain_k", "gain_v", "layers")}
         if self.cached and self.cached[0] == key:
             _, steering, settings = self.cached
-        logits = super().prism_logits(model, input_ids, attention_mask, *steering, **settings, **how)
+        mask, *learned = steering
+        logits = super().prism_logits(model, input_ids, attention_mask, mask, *learned, **settings, **how)
         self.cached = key, steering, settings
         return logits
 
