@@ -70,12 +70,15 @@ class Oracle:
         """The layers that have keys and values: in a hybrid model, not all."""
         return list(self._pairings)
 
-    def log_probabilities(self, rows: Sequence[Row], steering: Steering) -> np.ndarray:
-        """`[2, rows, 1 + continuation, V]`: steered, then unsteered."""
+    def log_probabilities(self, rows: Sequence[Row], steering: Steering, half_sums: bool = False) -> np.ndarray:
+        """`[2, rows, 1 + continuation, V]`: steered, then unsteered.
+
+        With `half_sums`, attention is off by what a running sum in float16 would lose of these values.
+        """
         if steering.matrices and self.unproved:
             raise NotCovered(self.unproved)
         size = max(_BATCH_TOKENS // max(len(row.tokens) for row in rows), 1)
-        return np.hstack([self._both(rows[at : at + size], steering) for at in range(0, len(rows), size)])
+        return np.hstack([self._both(rows[at : at + size], steering, half_sums) for at in range(0, len(rows), size)])
 
     def keys_and_values(self, texts: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
         """For each text, `[2, L, H, T, d]` before RoPE."""
@@ -121,18 +124,18 @@ class Oracle:
                 buffer.copy_(buffer.to(getattr(torch, buffers)))
             yield
 
-    def _both(self, rows: Sequence[Row], steering: Steering) -> np.ndarray:
+    def _both(self, rows: Sequence[Row], steering: Steering, half_sums: bool) -> np.ndarray:
         ids, count = _padded([row.tokens for row in rows]).repeat(2, 1), len(rows)
         marked = torch.zeros(2 * count, 1, ids.shape[1], 1, device=self.network.device)
         for index, row in enumerate(rows):
             marked[index, 0, np.flatnonzero(row.marked)] = 1
 
         def edit(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-            if layer not in steering.matrices:
-                return keys, values
-            key_matrix, value_matrix = torch.tensor(steering.matrices[layer]).to(keys).mT
-            change = self._turn(layer, self._turn(layer, keys, back=True) @ key_matrix)
-            return keys + marked * change, values + marked * (values @ value_matrix)
+            if layer in steering.matrices:
+                key_matrix, value_matrix = torch.tensor(steering.matrices[layer]).to(keys).mT
+                change = self._turn(layer, self._turn(layer, keys, back=True) @ key_matrix)
+                keys, values = keys + marked * change, values + marked * (values @ value_matrix)
+            return keys, values + _running_sum_error(values) if half_sums else values
 
         def add(step: np.ndarray, states: Tensor) -> Tensor:
             steered, plain = states.chunk(2)
@@ -197,6 +200,14 @@ def _on_states(change: Callable[[Tensor], Any], module: nn.Module, args: Any, ou
         return change(output)
     changed = change(output[0]) if isinstance(output, tuple) and isinstance(output[0], Tensor) else None
     return None if changed is None else (changed, *output[1:])
+
+
+def _running_sum_error(values: Tensor) -> Tensor:
+    """Of a weighted mean over the tokens, with weights as uneven as attention's."""
+    weights = np.random.default_rng(0).lognormal(size=(values.shape[-2], 1))
+    terms, size = values.cpu().numpy() * weights, float(values.abs().max()) * weights.max()
+    error = (terms / size).astype(np.float16).cumsum(-2)[..., -1:, :] * size - terms.sum(-2, keepdims=True)
+    return torch.tensor(error / weights.sum()).to(values)
 
 
 def _batches(texts: Sequence[Sequence[int]]) -> Iterator[Sequence[Sequence[int]]]:

@@ -24,6 +24,8 @@ NOISE_FACTOR = 4
 CAP_FACTOR = 8
 # A case counts as coverage if the steering's effect is this many times its tolerance.
 CLEAR_EFFECT = 4
+# Up to this many tokens, a running sum in float16 loses little more than its result's own rounding.
+SHORT_SUM = 256
 STRENGTHS = ("gain_k", "gain_v", "alpha")
 
 
@@ -103,14 +105,24 @@ class Answer:
         """How far float16's rounding moves the oracle's own answer: steered, then unsteered."""
         return self._moved("float32")
 
-    def cap(self, noise: float) -> float:
-        """The most noise that the port's precision explains on this input.
+    @property
+    def usual_noise(self) -> float:
+        """A float32 engine may keep parts in half precision, such as its cache or the running sum of its attention."""
+        return self.rounding[1] * max(EPSILON[self.port.precision] / EPSILON["float16"], 1)
 
-        A float32 engine may keep parts in half precision, such as its cache or the running sum of its attention.
+    def sum_noise(self, noise: float) -> float:
+        """What a long running sum in float16 loses of the steered answer, if the port's noise shows that it has one.
+
+        Steering gives the values a mean, so the sum grows larger, and rounds worse, than it does at zero strength.
         """
+        if self.arguments["input_ids"].shape[1] <= SHORT_SUM or noise <= 2 * self.usual_noise:
+            return 0
+        return np.abs(self.model.log_probabilities(*self.question, half_sums=True) - self.exact)[0].max()
+
+    def cap(self, noise: float) -> float:
+        """The most noise that the port's precision explains on this input."""
         precision, tokens = self.port.precision, self.arguments["input_ids"].shape[1]
-        cap = CAP_FACTOR * self.rounding[1] * max(EPSILON[precision] / EPSILON["float16"], 1)
-        cap *= max(np.sqrt(tokens / 256), 1)
+        cap = CAP_FACTOR * self.usual_noise * max(np.sqrt(tokens / SHORT_SUM), 1)
         if noise > cap and EPSILON[precision] > EPS32:  # Casting a whole model also rounds its RoPE frequencies.
             cap = max(cap, NOISE_FACTOR * self._moved(precision)[1])
         return max(cap, FLOOR)
@@ -177,7 +189,8 @@ def _tolerance(answer: Answer) -> tuple[float, Comparison | None]:
     # Steering sharpens attention, which passes more of the noise on. The oracle's float32 sums are noise too.
     steered, plain = answer.rounding
     own = np.sqrt(answer.model.width) * steered * EPS32 / EPSILON["float16"]
-    return max(NOISE_FACTOR * max(noisy.error * max(steered / plain, 1), own), answer.floor), None
+    noise = max(noisy.error * max(steered / plain, 1), own, answer.sum_noise(noisy.error))
+    return max(NOISE_FACTOR * noise, answer.floor), None
 
 
 def unsteered_probe(port: Port, model: "Oracle") -> Answer | None:

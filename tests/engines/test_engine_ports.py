@@ -11,6 +11,7 @@ from steering.checks.comparison import Comparison
 from steering.engines.table import engine_class
 from steering.ports import load_port
 from steering.regression.model import test_steering as checks
+from steering.regression.model.cases.prompts import Added
 
 FUNCTIONS = "prism_logits,prism_generate,ccs_logits"
 # Between them: each family, site and kind of steering, ragged batches, chunks, forks and refusals.
@@ -32,6 +33,14 @@ def test_the_engine_passes(engine_name, options, cli, tmp_path):
     assert done.returncode == 0, done.stdout
     verdict = json.loads((tmp_path / "verdict.json").read_text())
     assert set(QUICK.split(",")) <= {each["id"] for each in verdict["checks"] if each["status"] == "passed"}
+
+
+@pytest.mark.parametrize("strength", [1, 0.5])
+def test_a_long_running_sum_in_float16_raises_no_alarm_and_hides_no_halved_vector(llama_cpp, strength):
+    port = load_port(llama_cpp.__name__)
+    right = port.functions["ccs_logits"]
+    port.functions["ccs_logits"] = lambda *given, alpha, **how: right(*given, alpha=strength * alpha, **how)
+    assert checks.test_ccs_steering.check.attempt(port, Added(length=4200, steps=1)).passed == (strength == 1)
 
 
 def wrap(patch, owner, name, wrapper):
