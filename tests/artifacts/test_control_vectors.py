@@ -180,6 +180,7 @@ def test_generate_and_bench_apply_it(write, cli, llama_folder, tmp_path):
     assert [each.returncode for each in texts] == [0, 0] and texts[0].stdout != texts[1].stdout
 
     how = "--tasks", "counterfact", "--data", "sample", "--limit", 2, "--main-metric-only", "--out", tmp_path / "out"
+    how += "--tradeoff-limit", 0
     assert cli("bench", *given, "--methods", "vanilla,vector:alpha=0,vector", *how).returncode == 0
     files = (tmp_path / "out" / "progress").rglob("*.json")
     answers = [[each["responses"] for each in json.loads(path.read_text())["entries"].values()] for path in files]

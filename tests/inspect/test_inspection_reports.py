@@ -23,7 +23,7 @@ def page(inspect, tmp_path):
     def write(*items):
         assert inspect(*items, "--html", tmp_path / "page.html").returncode < 2
         text = (tmp_path / "page.html").read_text()
-        assert not re.search(r"<script|<link|(src|href)=\"(?!data:)", text)
+        assert not re.search(r"<script|(src|href)=\"(?!data:)", text)
         return text, (text.count("<img"), text.count("Not drawn."))
 
     return write

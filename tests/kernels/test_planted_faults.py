@@ -188,7 +188,7 @@ def test_a_right_kernel_passes(kernel):
 def test_the_large_checks_on_a_smaller_tensor(wrong, id):
     case, check = Large(100_000), CHECKS[id]
     trial = check.attempt(load_port("steering.kernels.port"), case)
-    assert trial.shares and not trial.failure
+    assert trial.fractions and not trial.failure
     assert check.attempt(port_of(wrong), case).failure
 
 
