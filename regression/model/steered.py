@@ -24,8 +24,6 @@ NOISE_FACTOR = 4
 CAP_FACTOR = 8
 # A case counts as coverage if the steering's effect is this many times its tolerance.
 CLEAR_EFFECT = 4
-# Up to this many tokens, a running sum in float16 loses little more than its result's own rounding.
-SHORT_SUM = 256
 STRENGTHS = ("gain_k", "gain_v", "alpha")
 
 
@@ -105,24 +103,25 @@ class Answer:
         """How far float16's rounding moves the oracle's own answer: steered, then unsteered."""
         return self._moved("float32")
 
-    @property
-    def usual_noise(self) -> float:
-        """A float32 engine may keep parts in half precision, such as its cache or the running sum of its attention."""
-        return self.rounding[1] * max(EPSILON[self.port.precision] / EPSILON["float16"], 1)
-
     def sum_noise(self, noise: float) -> float:
-        """What a long running sum in float16 loses of the steered answer, if the port's noise shows that it has one.
+        """What a running sum in float16 loses of the steered answer, unless the port is too quiet to have one.
 
         Steering gives the values a mean, so the sum grows larger, and rounds worse, than it does at zero strength.
         """
-        if self.arguments["input_ids"].shape[1] <= SHORT_SUM or noise <= 2 * self.usual_noise:
+        if noise <= self.floor:
             return 0
-        return np.abs(self.model.log_probabilities(*self.question, half_sums=True) - self.exact)[0].max()
+        summed = self.model.log_probabilities(*self.question, half_sums=True)
+        steered, plain = np.abs(summed - self.exact).max((1, 2, 3))
+        return steered if plain <= CAP_FACTOR * noise else 0
 
     def cap(self, noise: float) -> float:
-        """The most noise that the port's precision explains on this input."""
+        """The most noise that the port's precision explains on this input.
+
+        A float32 engine may keep parts in half precision, such as its cache or the running sum of its attention.
+        """
         precision, tokens = self.port.precision, self.arguments["input_ids"].shape[1]
-        cap = CAP_FACTOR * self.usual_noise * max(np.sqrt(tokens / SHORT_SUM), 1)
+        cap = CAP_FACTOR * self.rounding[1] * max(EPSILON[precision] / EPSILON["float16"], 1)
+        cap *= max(np.sqrt(tokens / 256), 1)
         if noise > cap and EPSILON[precision] > EPS32:  # Casting a whole model also rounds its RoPE frequencies.
             cap = max(cap, NOISE_FACTOR * self._moved(precision)[1])
         return max(cap, FLOOR)
@@ -183,7 +182,8 @@ def _tolerance(answer: Answer) -> tuple[float, Comparison | None]:
         other = answer.again(1, steered=False)
         # If this prompt alone is spoilt, a steered call left something behind, and its own error tells more.
         left_behind = min(answer.error, same.error) > answer.cap(same.error) >= other.error
-        noisy = other if left_behind or other.error > same.error else same
+        # Other tokens may tip a trained model into a new attention sink, which says nothing about these.
+        noisy = other if left_behind or same.error < other.error <= answer.cap(other.error) else same
     if noisy.error > (cap := max(answer.cap(noisy.error), answer.floor)):
         return cap, noisy.comparison("the unsteered model differs: at zero strength, a log-probability", cap)
     # Steering sharpens attention, which passes more of the noise on. The oracle's float32 sums are noise too.

@@ -11,7 +11,8 @@ from steering.checks.comparison import Comparison
 from steering.engines.table import engine_class
 from steering.ports import load_port
 from steering.regression.model import test_steering as checks
-from steering.regression.model.cases.prompts import Added
+from steering.regression.model.calls import judge
+from steering.regression.model.cases.prompts import Added, Highlighted
 
 FUNCTIONS = "prism_logits,prism_generate,ccs_logits"
 # Between them: each family, site and kind of steering, ragged batches, chunks, forks and refusals.
@@ -41,6 +42,19 @@ def test_a_long_running_sum_in_float16_raises_no_alarm_and_hides_no_halved_vecto
     right = port.functions["ccs_logits"]
     port.functions["ccs_logits"] = lambda *given, alpha, **how: right(*given, alpha=strength * alpha, **how)
     assert checks.test_ccs_steering.check.attempt(port, Added(length=4200, steps=1)).passed == (strength == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [Highlighted(length=19, steps=1, rows=3, ragged=True, tokens="special"), Added(length=150, steps=1, alpha=1.1)],
+    ids=["a new sink on the other tokens", "a strong vector"],
+)
+def test_a_trained_model_raises_no_alarm_where_it_is_noisiest(llama_cpp, case):
+    port = load_port(llama_cpp.__name__)
+    port.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    comparisons = list(judge(port, case))
+    assert comparisons and all(each.holds for each in comparisons)
 
 
 def wrap(patch, owner, name, wrapper):
