@@ -183,7 +183,8 @@ def _tolerance(answer: Answer) -> tuple[float, Comparison | None]:
         # If this prompt alone is spoilt, a steered call left something behind, and its own error tells more.
         left_behind = min(answer.error, same.error) > answer.cap(same.error) >= other.error
         # Other tokens may tip a trained model into a new attention sink, which says nothing about these.
-        noisy = other if left_behind or same.error < other.error <= answer.cap(other.error) else same
+        tipped = other.error > max(CAP_FACTOR * same.error, answer.cap(other.error))
+        noisy = other if left_behind or (other.error > same.error and not tipped) else same
     if noisy.error > (cap := max(answer.cap(noisy.error), answer.floor)):
         return cap, noisy.comparison("the unsteered model differs: at zero strength, a log-probability", cap)
     # Steering sharpens attention, which passes more of the noise on. The oracle's float32 sums are noise too.
