@@ -9,6 +9,10 @@ class NoRecords(SteeringError):
     """A file is well formed, and lists nothing."""
 
 
+class NotFinite(SteeringError):
+    """The model's logits overflowed, as they may under steering that is too strong."""
+
+
 class SteeringWarning(UserWarning):
     """The result stands, but is unlikely to be what the user wanted."""
 

@@ -15,11 +15,10 @@ from tqdm import tqdm
 from steering import methods
 from steering.cli.inputs import read_inputs
 from steering.engines.encoding import Prompt
-from steering.engines.transformers import TransformersEngine
-from steering.engines.values import AddedVectors, FixedVectors
+from steering.engines.transformers import TransformersEngine, adding
+from steering.engines.values import BlockVectors
 from steering.errors import SteeringError
 from steering.methods.method import Choice, Context, Method, Values, has_setting
-from steering.models.hooks import add_vectors
 from steering.storage.cache import Cache
 
 from ..results.published import known_settings
@@ -117,9 +116,8 @@ class SteeredLM(HFLM):
     def _adding(self, method: Method) -> Iterator[None]:
         with ExitStack() as hooks:
             for each in method.prepare():
-                assert isinstance(each, AddedVectors | FixedVectors)
-                fixed = isinstance(each, FixedVectors)
-                hooks.enter_context(add_vectors(self.model, each.vectors, each.alpha, each.positions, fixed=fixed))
+                assert isinstance(each, BlockVectors)
+                hooks.enter_context(adding(self.model, each, each.positions))
             yield
 
     def _answer(self, kind: str, instances: list[Instance], quiet: bool) -> list[Any]:
@@ -146,7 +144,7 @@ def _fits_any_call(method: Method) -> bool:
     """Whether it only adds vectors, at positions that do not depend on where the prompt ends."""
     plain = type(method).rewrite is Method.rewrite and type(method).start is Method.start
     return plain and all(
-        isinstance(each, AddedVectors | FixedVectors) and each.positions in ("all", "all_but_first", "first")
+        isinstance(each, BlockVectors) and each.positions in ("all", "all_but_first", "first")
         for each in method.prepare()
     )
 

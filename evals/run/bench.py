@@ -1,12 +1,13 @@
 """Runs a plan: for each task and method, settles the settings and evaluates the test cases."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
 from steering.engines.engine import Engine
-from steering.errors import SteeringError
+from steering.errors import NotFinite, SteeringError
 from steering.methods.method import Context, Grid, Method, Values, known
 from steering.methods.saved import for_method
 from steering.storage.artifact import Doubt, warn
@@ -96,7 +97,10 @@ def _tune(plan: Plan, runner: Runner, task: Task, entry: Entry, method: Method) 
     docs, sign = task.docs(VALIDATION, plan.job.validation_limit), -1 if metric in task.lower_is_better else 1
 
     def attempt(values: Values) -> Trial:
-        samples, _ = runner.evaluate(quick, method.with_settings(values), docs, f"{name}, tuning")
+        try:
+            samples, _ = runner.evaluate(quick, method.with_settings(values), docs, f"{name}, tuning")
+        except NotFinite:
+            return Trial(settings=values, score=-math.inf)
         if not (scores := case_scores(samples).get(metric)):
             raise SteeringError(f"no validation case of {task.name} has a {metric}; raise --validation-limit")
         margins = [sample.margin for sample in samples if sample.margin is not None]
@@ -108,8 +112,12 @@ def _tune(plan: Plan, runner: Runner, task: Task, entry: Entry, method: Method) 
     trials = tuning.tune(method.values, grid, plan.job.trials or tuning.usual_budget(grid), attempt, agreed)
     cases, winner = len({doc["case"] for doc in docs}), tuning.best(trials)
     notes = [f"Tuning made {len(trials)} trials on {cases} validation cases, for a grid of {tuning.size(grid)} points."]
+    if not (scored := [trial for trial in trials if trial.score > -math.inf]):
+        raise NotFinite(f"{name}: the logits are not finite in any trial; widen --dtype, or set a lower strength")
+    if overflowed := len(trials) - len(scored):
+        notes.append(f"In {overflowed} of them the logits were not finite, and those are not listed.")
     if tuning.merit(winner)[0] == tuning.merit(trials[0])[0]:
         outcome = "they were kept" if winner is trials[0] else "the margin broke the tie"
         notes.append(f"Nothing beat the default settings on {metric}; {outcome}.")
         warn([Doubt("untuned", f"{name}: nothing beat the default settings on {metric}", fix=outcome)])
-    return trials, notes
+    return scored, notes

@@ -12,7 +12,7 @@ from ..models.sites import decoder, geometry
 from .encoding import Batch
 from .engine import Engine
 from .transformers import TransformersEngine
-from .values import AddedVectors, FixedVectors, HeadEdits, Steering
+from .values import AddedVectors, BlockVectors, FixedVectors, HeadEdits, Steering
 
 # The activation that the engines build into each model type.
 _ACTIVATIONS = {"llama": "silu", "qwen2": "silu", "qwen3": "silu", "gemma3_text": "gelu_pytorch_tanh"}
@@ -51,7 +51,7 @@ class ConvertedEngine(Engine):
             if isinstance(each, HeadEdits):
                 shape: tuple[int, ...] = (heads, size, size)
                 tensors = [*each.matrices("key").items(), *each.matrices("value").items()]
-            elif isinstance(each, AddedVectors | FixedVectors):
+            elif isinstance(each, BlockVectors):
                 shape, tensors = (width,), [*each.vectors.items()]
                 if isinstance(each, AddedVectors) and not all(vector.any() for _, vector in tensors):
                     raise SteeringError("the steering vector is zero, so it has no direction; learn it again")

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import SteeringError
+from ..errors import NotFinite, SteeringError
 from .encoding import Batch, Encoder
-from .values import AddedVectors, FixedVectors, Positions, Steering
+from .values import BlockVectors, Positions, Steering
 
 Branch = tuple[int, tuple[int, ...]]  # A row, and tokens that continue it.
 Finished = Callable[[int, list[int]], bool]  # Of a row and its tokens so far.
@@ -66,7 +66,7 @@ class Engine(ABC):
         for each in steering:
             if not isinstance(each, self.applies):
                 raise SteeringError(f"{self.name} cannot apply {type(each).__name__}; use another engine or method")
-            if isinstance(each, AddedVectors | FixedVectors) and each.positions not in self.positions:
+            if isinstance(each, BlockVectors) and each.positions not in self.positions:
                 raise SteeringError(f"{self.name} cannot steer the positions {each.positions!r}; use another engine")
 
     def start(self, batch: Batch, steering: Sequence[Steering] = (), *, chunk: int = 0) -> Stream:
@@ -85,5 +85,5 @@ class Engine(ABC):
 
 def finite(logits: Tensor) -> Tensor:
     if not logits.isfinite().all():
-        raise SteeringError("the logits are not finite; lower the steering's strength, or widen --dtype")
+        raise NotFinite("the logits are not finite; lower the steering's strength, or widen --dtype")
     return logits

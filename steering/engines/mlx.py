@@ -18,7 +18,7 @@ from .as_port import EnginePort
 from .converted import FAMILIES, ConvertedEngine, rope, sliding_period, text_weights
 from .encoding import Batch
 from .engine import Stream
-from .values import AddedVectors, FixedVectors, HeadEdits, Steering
+from .values import AddedVectors, BlockVectors, HeadEdits, Steering
 
 try:
     import mlx.core as mx
@@ -88,7 +88,7 @@ class MlxEngine(ConvertedEngine):
         return [
             ((self.model.model.layers, layer), _addition(each, vector))
             for each in steering
-            if isinstance(each, AddedVectors | FixedVectors)
+            if isinstance(each, BlockVectors)
             for layer, vector in each.vectors.items()
         ]
 
@@ -166,7 +166,7 @@ def _edit_by_token(mask: Any, matrix: Any, x: Any) -> Any:
     return _edit_by_head(mask, matrix, heads).swapaxes(1, 2).reshape(x.shape)
 
 
-def _addition(value: AddedVectors | FixedVectors, vector: Tensor) -> Callable[[Any], Any]:
+def _addition(value: BlockVectors, vector: Tensor) -> Callable[[Any], Any]:
     if isinstance(value, AddedVectors):
         return partial(_add, _array((value.alpha * vector / vector.norm()).float()))
     step = _array((value.alpha * vector).float())

@@ -14,7 +14,7 @@ from ..models.sites import geometry
 from ..storage.cache import digest, file_digest
 from .encoding import Batch
 from .engine import Engine, Finished, Stream
-from .values import AddedVectors, FixedVectors, HeadEdits, Steering
+from .values import AddedVectors, BlockVectors, FixedVectors, HeadEdits, Steering
 
 if TYPE_CHECKING:
     from ..ports import Port
@@ -115,7 +115,7 @@ def _arguments(edits: Steering) -> tuple[list[Tensor], dict[str, Any]]:
         value = edits.channels.get("value", key._replace(gain=0.0))
         settings = {"gain_k": key.gain, "gain_v": value.gain, "layers": list(edits.rows)}
         return [key.matrix, key.weight, value.matrix, value.weight], settings
-    assert isinstance(edits, AddedVectors | FixedVectors)
+    assert isinstance(edits, BlockVectors)
     vectors, layers = torch.stack(list(edits.vectors.values())).float().cpu(), list(edits.vectors)
     if isinstance(edits, AddedVectors):
         return [vectors[0]], {"layer": layers[0], "alpha": edits.alpha}

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import SteeringError
 from .encoding import Batch
 from .engine import Stream
-from .values import AddedVectors, FixedVectors, HeadEdits, Steering
+from .values import BlockVectors, HeadEdits, Steering
 
 # From a model, its steering and a mask or "all", to the block within which those tokens are steered.
 Applying = Callable[[Any, Any, Any], AbstractContextManager[None]]
@@ -20,7 +20,7 @@ class RereadingStream(Stream):
     """Reads each row alone and from its start, at every step."""
 
     def __init__(self, model: Any, batch: Batch, steering: Sequence[Steering], applying: Applying) -> None:
-        if not all(isinstance(each, HeadEdits | AddedVectors | FixedVectors) for each in steering):
+        if not all(isinstance(each, HeadEdits | BlockVectors) for each in steering):
             raise SteeringError(
                 f"a {model.config.model_type} model takes only head edits and vectors; use another method"
             )
@@ -42,7 +42,7 @@ class RereadingStream(Stream):
         places |= {"prompt": columns < prompt, "generated": columns >= prompt}
         with ExitStack() as blocks:
             for each in self._steering:
-                if isinstance(each, AddedVectors | FixedVectors):
+                if isinstance(each, BlockVectors):
                     mask = places.get(each.positions)
                 else:
                     mask = torch.nn.functional.pad(marked, (0, len(ids) - prompt))[None]

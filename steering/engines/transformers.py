@@ -17,7 +17,15 @@ from ..models.sites import PLAIN_FAMILIES, cache_argument, context_window, decod
 from .encoding import Batch, Encoder
 from .engine import Branch, Engine, Stream
 from .rereading import RereadingStream, agrees
-from .values import AddedVectors, AttentionBias, FixedVectors, HeadEdits, HiddenHighlights, Positions, Steering
+from .values import (
+    AttentionBias,
+    BlockVectors,
+    FixedVectors,
+    HeadEdits,
+    HiddenHighlights,
+    Positions,
+    Steering,
+)
 
 _prepared: WeakKeyDictionary[HeadEdits, Edits] = WeakKeyDictionary()
 
@@ -30,7 +38,7 @@ def highlighting(model: Any, mask: Tensor, edits: HeadEdits) -> AbstractContextM
     return highlight_with(model, mask, _prepared[edits])
 
 
-def _adding(model: Any, value: AddedVectors | FixedVectors, positions: Positions) -> AbstractContextManager[None]:
+def adding(model: Any, value: BlockVectors, positions: Positions | Tensor) -> AbstractContextManager[None]:
     return add_vectors(model, value.vectors, value.alpha, positions, fixed=isinstance(value, FixedVectors))
 
 
@@ -68,8 +76,8 @@ class TransformersStream(Stream):
         # Some recurrent layers forget their state when several tokens follow it.
         self._token_by_token = any(hasattr(layer, "recurrent_states") for layer in self._cache.layers)
         self._cache_name = cache_argument(model)
-        self._vectors: list[AddedVectors | FixedVectors] = []
-        later: list[AddedVectors | FixedVectors] = []
+        self._vectors: list[BlockVectors] = []
+        later: list[BlockVectors] = []
         self._biases: list[tuple[Tensor, dict[nn.Module, Tensor]]] = []
         positions, attention = (batch.attention.cumsum(-1) - 1).clamp(min=0), batch.attention
         with ExitStack() as prefill:  # Later tokens are never highlighted, so only the prefill needs the edits.
@@ -77,10 +85,10 @@ class TransformersStream(Stream):
                 match each:
                     case HeadEdits():
                         prefill.enter_context(highlighting(model, batch.highlighted, each))
-                    case AddedVectors() | FixedVectors():
+                    case BlockVectors():
                         if each.positions != "generated":
                             where = "all" if each.positions == "prompt" else each.positions
-                            prefill.enter_context(_adding(model, each, where))
+                            prefill.enter_context(adding(model, each, where))
                         if each.positions not in ("prompt", "first"):
                             later.append(each)
                     case AttentionBias():
@@ -143,7 +151,7 @@ class TransformersStream(Stream):
         inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
         with ExitStack() as hooks:
             for each in self._vectors:
-                hooks.enter_context(_adding(self._model, each, "all"))
+                hooks.enter_context(adding(self._model, each, "all"))
             for columns, biases in self._biases:
                 # Tokens that come after the prompt keep their attention.
                 columns = nn.functional.pad(columns, (0, self._attention.shape[-1] - columns.shape[1]))
@@ -154,10 +162,8 @@ class TransformersStream(Stream):
             return self._model(**inputs, **cache, use_cache=True, logits_to_keep=logits).logits.float()
 
 
-def _applying(
-    model: Any, steering: HeadEdits | AddedVectors | FixedVectors, where: Any
-) -> AbstractContextManager[None]:
-    return highlighting(model, where, steering) if isinstance(steering, HeadEdits) else _adding(model, steering, where)
+def _applying(model: Any, steering: HeadEdits | BlockVectors, where: Any) -> AbstractContextManager[None]:
+    return highlighting(model, where, steering) if isinstance(steering, HeadEdits) else adding(model, steering, where)
 
 
 def _whole_cache(model: Any) -> Any:

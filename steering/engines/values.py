@@ -35,21 +35,20 @@ class HeadEdits:
 
 
 @dataclass(frozen=True, eq=False)
-class AddedVectors:
-    """`h + α‖h‖·v/‖v‖` on a block's output, at the tokens that `positions` names."""
+class BlockVectors:
+    """Vectors for blocks' outputs, at the tokens that `positions` names. A subclass says how they are added."""
 
     vectors: Mapping[int, Tensor]  # [d], by block
     alpha: float
     positions: Positions = "all"
 
 
-@dataclass(frozen=True, eq=False)
-class FixedVectors:
-    """`h + αv` on a block's output, at the tokens that `positions` names."""
+class AddedVectors(BlockVectors):
+    """`h + α‖h‖·v/‖v‖`."""
 
-    vectors: Mapping[int, Tensor]  # [d], by block
-    alpha: float
-    positions: Positions = "all"
+
+class FixedVectors(BlockVectors):
+    """`h + αv`."""
 
 
 @dataclass(frozen=True, eq=False)

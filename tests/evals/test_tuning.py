@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from steering import SteeringWarning
+from steering.engines.engine import finite
 from steering.evals.results.format import Trial
 from steering.evals.run import runner, tuning
 from steering.methods.prism.method import random_projectors
@@ -57,6 +58,27 @@ def test_a_run_says_when_nothing_beat_the_defaults(bench, monkeypatch):
         done = bench("--tune", "--limit", 1, methods="spa")
     assert done.results["settings"]["counterfact"]["spa"]["values"] == {"omega": 1.5}
     assert "Nothing beat the default settings" in (done.out / "results.md").read_text()
+
+
+OVERFLOWING = """
+from steering.methods.baselines import Spa
+
+class Overflowing(Spa):
+    def grid(self):
+        return {"omega": [3e38, 3.0]}
+"""
+
+
+def test_a_trial_that_overflows_the_model_loses_and_the_run_goes_on(bench, tmp_path):
+    (file := tmp_path / "wild.py").write_text(OVERFLOWING)
+    used = bench("--tune", "--limit", 1, methods=str(file)).results["settings"]["counterfact"]["wild"]
+    assert [trial["settings"]["omega"] for trial in used["trials"]] == [1.5, 3.0]
+    assert "In 1 of them the logits were not finite" in used["notes"][1]
+
+
+def test_tuning_says_when_every_trial_overflows(bench, monkeypatch):
+    monkeypatch.setattr(runner, "answer", lambda *_: finite(torch.tensor(math.nan)))
+    assert "the logits are not finite in any trial" in bench("--tune", "--limit", 1, methods="spa").stderr
 
 
 def test_tuned_settings_serve_bench_and_generate(bench, cli, tiny, few_pairs):

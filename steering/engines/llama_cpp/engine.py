@@ -16,7 +16,7 @@ from ..conversion import channel_order, write_gguf
 from ..converted import ConvertedEngine
 from ..encoding import Batch
 from ..engine import Stream
-from ..values import AddedVectors, FixedVectors, HeadEdits, Steering
+from ..values import AddedVectors, BlockVectors, FixedVectors, HeadEdits, Steering
 from .context import MOST_TOKENS, Context, Model, Node, Rewrite
 from .library import library, locate
 
@@ -77,7 +77,7 @@ class LlamaCppEngine(ConvertedEngine):
         return [
             ((f"l_out-{layer}", "ADD"), partial(_ADDS[type(each)], vector.float(), each.alpha))
             for each in steering
-            if isinstance(each, AddedVectors | FixedVectors)
+            if isinstance(each, BlockVectors)
             for layer, vector in each.vectors.items()
         ]
 
