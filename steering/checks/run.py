@@ -185,9 +185,10 @@ class Run:
 
     def _diagnose(self, search: Search) -> list[KnownFault]:
         if isinstance(search, ModelSearch):
+            port, seconds = self.investigation.port, self.investigation.seconds_for_one
             for finding in search.findings:
                 if finding.behaves_like is None:
-                    finding.behaves_like = name_finding(self.investigation.port, self.checks, finding)
+                    finding.behaves_like = name_finding(port, self.checks, finding, seconds)
             return []
         assert search.first
         if not self.diagnoses.get(function := str(search.check.function)):

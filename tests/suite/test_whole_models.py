@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,11 @@ from catalogue_tools import all_checks, first_failure, search
 from honest_port import Honest
 
 import steering
+from steering.checks.search.diagnosis import name_finding
 from steering.engines.as_port import EnginePort
 from steering.engines.transformers import TransformersEngine
+from steering.faults import as_port
+from steering.faults.wiring import HookRegisteredTwice
 from steering.models.loading import load_model
 from steering.ports import Port
 
@@ -283,3 +287,10 @@ def test_a_seed_draws_other_whole_model_cases_and_a_drawn_failure_is_shrunk():
 
     assert drawn(1)[0] == drawn(1)[0] != drawn(2)[0]
     assert drawn(1, lambda ids: ids.shape[1] > 21)[1].findings[0].sentences[0].startswith("fails from 22 prompt")
+
+
+def test_a_fault_is_not_named_if_there_is_no_time_to_try_every_suspect():
+    port, check = as_port(HookRegisteredTwice), CHECKS["model.prefill"]
+    (finding,) = search(replace(check, pinned=check.pinned[2:3]), port).findings
+    assert [fault.name for fault in name_finding(port, [check], finding)] == ["hook-registered-twice"]
+    assert name_finding(port, [check], finding, seconds=0) == []

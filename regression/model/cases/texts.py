@@ -92,6 +92,7 @@ ODD_TEXTS = (
     "Ann <s> left the dog at the museum",
     "the\ncat\r\nleft",
 )
+_OTHER_TOKENS = 120  # The most that a text has beside its filler words.
 REPEATS = {"": "no repeats", "within": "repeats of an item", "across": "an item that stands on both sides"}
 
 
@@ -101,7 +102,7 @@ class Read(Called):
 
     def fitted(self, port: Port) -> Self:
         case = super().fitted(port)
-        room = nearest(case.window, port.limits.get("length")) - 120  # The rest of the longest text.
+        room = nearest(case.window, port.limits.get("length")) - _OTHER_TOKENS
         return replace(case, words=max(min(case.words, room, 300 if port.model else room), 0))
 
     def filler_text(self, count: int, *stream: int) -> str:
@@ -154,7 +155,7 @@ class Learned(Read):
             case = replace(case, question=min(case.question, 20), answer=min(case.answer, 4))
         if not port.model:
             return case
-        half = max(case.window - 120, 6) // 2  # The long question is also asked of the long context.
+        half = max(case.window - _OTHER_TOKENS, 6) // 2  # The long question is also asked of the long context.
         case = replace(case, words=min(case.words, half), question=min(case.question, half))
         return replace(case, pairs=min(case.pairs, 1 if case.words else 3))
 

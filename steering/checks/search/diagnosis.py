@@ -1,6 +1,9 @@
 """Naming a failure: which catalogued fault fails on the same cases, with the same outputs?"""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -31,39 +34,45 @@ def diagnose(port: Port, checks: Sequence[Check], failed: Check, case: Any) -> l
     return _names(_best(candidates, [(each, each.attempt(port, one)) for each, one in cases], AGREEMENT))
 
 
-def name_finding(port: Port, checks: Sequence[Check], finding: Finding) -> list[KnownFault]:
+def name_finding(port: Port, checks: Sequence[Check], finding: Finding, seconds: float = math.inf) -> list[KnownFault]:
     """The same for one trigger of a whole-model function. The port may have other faults too."""
     from ...faults import suspects
 
     if finding.history:
         return []
-    check = finding.check
+    check, deadline = finding.check, time.monotonic() + seconds
     # A cache that goes stale is the same fault whatever the size of its blocks.
     telling = [each for each in finding.conditions if each.name == "then"] or finding.conditions
     neighbours = [each.neighbour for each in telling if each.neighbour.passed]
-    fitting = _best(suspects(str(check.function), port), [(check, each) for each in (finding.smallest, *neighbours)], 1)
+    probes = [(check, each) for each in (finding.smallest, *neighbours)]
+    fitting = _best(suspects(str(check.function), port), probes, 1, deadline)
     if len(fitting) > 1:  # The first cases of each check tell most faults apart.
         related = [each for each in checks if each.function == check.function and not each.obstacle(port)]
         cases = [(each, case.fitted(port)) for each in related for case in each.pinned[:4] if not case.then]
-        probes = [(each, each.attempt(port, case)) for each, case in cases]
-        agreed = [
-            sum(_same(trial, each.attempt(suspect, trial.case), port) for each, trial in probes)
-            for _, suspect in fitting
-        ]
+        agreed = np.zeros(len(fitting))
+        for each, case in _until(deadline, cases):
+            trial = each.attempt(port, case)
+            agreed += [_same(trial, each.attempt(suspect, case), port) for _, suspect in fitting]
         fitting = [each for each, count in zip(fitting, agreed, strict=True) if count == max(agreed)]
     return _names(fitting)
+
+
+def _until(deadline: float, items: Iterable[Any]) -> Iterator[Any]:
+    return takewhile(lambda _: time.monotonic() < deadline, items)
 
 
 def _names(suspects: list[Suspect]) -> list[KnownFault]:
     return [KnownFault.model_validate(fault) for fault, _ in suspects[:3]]
 
 
-def _best(candidates: list[Suspect], probes: list[Probe], least: float) -> list[Suspect]:
+def _best(candidates: list[Suspect], probes: list[Probe], least: float, deadline: float = math.inf) -> list[Suspect]:
     if any(isinstance(trial.failure, PortLost) for _, trial in probes):
         return []
     failing = [probe for probe in probes if probe[1].failure]
     passing = [probe for probe in probes if not probe[1].failure]
-    scores = [_agreement(suspect, failing, passing) for _, suspect in candidates]
+    scores = [_agreement(suspect, failing, passing) for _, suspect in _until(deadline, candidates)]
+    if len(scores) < len(candidates):  # One that was not tried may fit as well.
+        return []
     return [each for each, score in zip(candidates, scores, strict=True) if score == max(*scores, least)]
 
 

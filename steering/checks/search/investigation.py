@@ -19,6 +19,7 @@ from .cases import Enough, Search
 from .narrowing import Condition, Narrowing
 
 SECONDS_FOR_ONE, SECONDS_FOR_ALL = 60, 300
+REAL_MODEL_PATIENCE = 4
 MOST_FINDINGS = 8  # For each function of the port.
 
 Step = tuple[Check, Scenario]
@@ -55,7 +56,9 @@ class Investigation:
     """Holds the port, since one that a fault has left in a bad state is replaced by a fresh one."""
 
     def __init__(self, port: Port, seconds: float = SECONDS_FOR_ALL) -> None:
-        self.port, self.original, self.seconds = port, port, seconds
+        patience = REAL_MODEL_PATIENCE if port.model else 1
+        self.port, self.original = port, port
+        self.seconds, self.seconds_for_one = patience * seconds, patience * SECONDS_FOR_ONE
         self.findings: list[Finding] = []
         self.history: list[Step] = []
 
@@ -71,7 +74,7 @@ class Investigation:
                 self._start_afresh()
             return finding
         began = time.monotonic()
-        seconds = min(SECONDS_FOR_ONE, self.seconds) if len(known) < MOST_FINDINGS else 0
+        seconds = min(self.seconds_for_one, self.seconds) if len(known) < MOST_FINDINGS else 0
         self.findings.append(self._trace(check, trial, began + seconds))
         self.seconds -= time.monotonic() - began
         return self.findings[-1]
