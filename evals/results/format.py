@@ -7,17 +7,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, PlainSerializer, model_validator
 
-from steering.io.documents import Document
+from steering.io.documents import Document, optional
 
 FILE, PROMPTS, SAMPLES, BASELINE = "results.json", "prompts.jsonl", "samples.jsonl", "vanilla"
+
+MODELS = ".models.json"  # It stands beside the folders of one command's models.
 
 Origin = Literal["paper", "ours", "tuned", "untuned", "given", "saved"]
 Scores = dict[str, dict[str, float]]  # By metric, then by case.
 
 
-def _added(default: Any) -> Any:
-    """A field that the first release lacks. It is left out at its default, so an old file is saved as it was."""
-    return Field(default, exclude_if=lambda value: value == default)
+def heads_file(task: str, method: str) -> str:
+    return f"heads-{task}-{method.replace(':', '-')}.json"
 
 
 class Estimate(BaseModel):
@@ -28,7 +29,7 @@ class Estimate(BaseModel):
     n: int
     low: float | None = None
     high: float | None = None
-    p: float | None = _added(None)  # Of a difference, corrected over the whole run.
+    p: float | None = optional(None)  # Of a difference, corrected over the whole run.
 
 
 class Row(Estimate, validate_by_name=True):
@@ -39,9 +40,9 @@ class Row(Estimate, validate_by_name=True):
     metric: str
     is_fraction: bool = Field(alias="share")
     difference: Estimate | None  # From the baseline, on the same cases.
-    differences: dict[str, Estimate] = _added({})  # By method.
+    differences: dict[str, Estimate] = optional({})  # By method.
     paper: float | None
-    lower_is_better: bool = _added(False)
+    lower_is_better: bool = optional(False)
 
     @property
     def name(self) -> str:
@@ -62,14 +63,14 @@ class DataUsed(BaseModel):
     prompts_hash: str
     cases: int
     notes: list[str]
-    revision: int = _added(1)  # Of the task's prompts and scoring. Results of two revisions are not comparable.
-    changes: list[str] = _added([])  # What each revision after the first changed.
+    revision: int = optional(1)  # Of the task's prompts and scoring. Results of two revisions are not comparable.
+    changes: list[str] = optional([])  # What each revision after the first changed.
 
 
 class Trial(BaseModel):
     settings: dict[str, Any]
     score: float  # The main metric on validation cases, negated if lower is better.
-    margin: float | None = _added(None)  # The smooth score that breaks ties.
+    margin: float | None = optional(None)  # The smooth score that breaks ties.
 
 
 class SettingsUsed(BaseModel):
@@ -78,8 +79,8 @@ class SettingsUsed(BaseModel):
     given: list[str]
     inputs: dict[str, Any]
     trials: list[Trial]
-    notes: list[str] = _added([])
-    control_of: str | None = _added(None)  # The method that this one is a control for.
+    notes: list[str] = optional([])
+    control_of: str | None = optional(None)  # The method that this one is a control for.
 
 
 class Run(BaseModel):
@@ -156,11 +157,11 @@ class Results(Document):
     settings: dict[str, dict[str, SettingsUsed]]
     rows: list[Row] = Field(min_length=1)
     scores: dict[str, dict[str, Scores]]
-    chat: bool = _added(False)
-    run: Run | None = _added(None)
-    costs: dict[str, dict[str, Cost]] = _added({})
-    tradeoffs: dict[str, dict[str, list[Point]]] = _added({})
-    sweeps: list[Sweep] = _added([])
+    chat: bool = optional(False)
+    run: Run | None = optional(None)
+    costs: dict[str, dict[str, Cost]] = optional({})
+    tradeoffs: dict[str, dict[str, list[Point]]] = optional({})
+    sweeps: list[Sweep] = optional([])
 
     remedy = "run `steering bench` again"
 

@@ -11,7 +11,7 @@ from steering.io.files import replacing
 from steering.reports.pages import render_page
 
 from . import figures, statistics, tables
-from .format import BASELINE, FILE, PROMPTS, SAMPLES, Results, Row
+from .format import BASELINE, FILE, PROMPTS, SAMPLES, Results, Row, heads_file
 
 if TYPE_CHECKING:  # It imports PyTorch, which the site does without.
     from .build import Cell
@@ -40,7 +40,7 @@ def write_run(folder: Path, results: Results, cells: list["Cell"]) -> None:
     }
     for cell in cells:
         if heads := cell.settings.inputs.get("heads"):
-            texts[f"heads-{cell.task.name}-{cell.method.replace(':', '-')}.json"] = json.dumps(heads) + "\n"
+            texts[heads_file(cell.task.name, cell.method)] = json.dumps(heads) + "\n"
     # The files of a folder belong to one run: none is replaced before all are written, or by two runs at once.
     with locked(folder / FILE), ExitStack() as written:
         for name, text in texts.items():

@@ -29,8 +29,14 @@ def is_significant(difference: Estimate | None) -> bool:
     return difference is not None and difference.p is not None and difference.p < MARKING_LEVEL
 
 
-def value_of(results: Results, row: Row) -> Estimate:
-    return estimate(list(results.scores_of(row).values()), is_fraction=row.is_fraction, metric=row.metric)
+def bare_rows(results: Results) -> list[Row]:
+    """With their intervals, and without differences."""
+
+    def bare(row: Row) -> Row:
+        value = estimate(list(results.scores_of(row).values()), is_fraction=row.is_fraction, metric=row.metric)
+        return row.model_copy(update=dict(value, difference=None, differences={}))
+
+    return list(map(bare, results.rows))
 
 
 def change_of(old: Results, before: Row, new: Results, after: Row) -> Estimate | None:
@@ -46,10 +52,7 @@ def restated_together(runs: list[Results]) -> list[Results]:
     """One correction covers the tests of all of them, as a reader of one site sees them all."""
     copies, tested = [], []
     for results in runs:
-        rows = [
-            row.model_copy(update=dict(value_of(results, row), difference=None, differences={})) for row in results.rows
-        ]
-        copies.append(results.model_copy(update={"rows": rows}))
+        copies.append(results.model_copy(update={"rows": bare_rows(results)}))
         for first, second in _pairs(copies[-1]):
             if change := change_of(results, first, results, second):
                 p = p_either_way(differences(results.scores_of(first), results.scores_of(second)))

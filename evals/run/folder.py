@@ -11,10 +11,10 @@ from steering.errors import SteeringError
 from steering.io.documents import Document
 from steering.storage.cache import locked
 
-from ..results.format import FILE, PROMPTS, SAMPLES, Results
+from ..results.format import FILE, MODELS, PROMPTS, SAMPLES, Results, heads_file
 
 FILES = (PROMPTS, SAMPLES, "results.md", "report.html", FILE)
-PREVIOUS, _MODELS = ".previous", ".models.json"
+PREVIOUS = ".previous"
 
 
 class Models(Document):
@@ -29,7 +29,7 @@ def withdraw(out: Path, inputs: Collection[Path]) -> None:
     """Sets the last run's files aside, for every model that it had."""
     names = [""]
     with suppress(SteeringError):
-        names += [name for name in Models.load(out / _MODELS).folders if name == Path(name).name != ".."]
+        names += [name for name in Models.load(out / MODELS).folders if name == Path(name).name != ".."]
     for name in names:
         _set_aside(out / name, inputs)
 
@@ -41,9 +41,9 @@ def claim(out: Path, names: list[str], inputs: Collection[Path]) -> None:
             pass
         _set_aside(out / name, inputs)
     if any(names):
-        Models(folders=names).save(out / _MODELS)
+        Models(folders=names).save(out / MODELS)
     else:
-        (out / _MODELS).unlink(missing_ok=True)
+        (out / MODELS).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def _written(folder: Path) -> list[Path]:
     with suppress(SteeringError, OSError):
         if (folder / FILE).is_file():
             heads = {
-                f"heads-{task}-{method.replace(':', '-')}.json"
+                heads_file(task, method)
                 for task, methods in Results.load(folder / FILE).settings.items()
                 for method, settings in methods.items()
                 if settings.inputs.get("heads")

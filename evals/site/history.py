@@ -9,7 +9,7 @@ import numpy as np
 from ..results.comparison import gains_of, obstacle
 from ..results.format import Row
 from ..results.significance import LEVEL, holm, p_below
-from ..results.statistics import MARKING_LEVEL, restated_together, value_of
+from ..results.statistics import MARKING_LEVEL, bare_rows, restated_together
 from .runs import StoredRun
 
 
@@ -42,10 +42,7 @@ class History:
         for run, results in zip(self.current, restated_together([run.results for run in self.current]), strict=True):
             run.results = results
         for run in set(runs) - set(self.current):
-            run.results.rows = [
-                row.model_copy(update=dict(value_of(run.results, row), difference=None, differences={}))
-                for row in run.results.rows
-            ]
+            run.results.rows = bare_rows(run.results)
         self.entries = {run: [Entry(run, row) for row in run.results.rows] for run in runs}
         self.series: dict[Key, list[Entry]] = defaultdict(list)
         for run, entries in self.entries.items():

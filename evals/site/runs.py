@@ -13,9 +13,7 @@ from pathlib import Path
 from steering.errors import SteeringError, SteeringWarning
 from steering.io.files import read_json
 
-from ..results.format import FILE, Results
-
-_SEVERAL_MODELS = ".models.json"  # `bench` leaves it beside the folders of one command.
+from ..results.format import FILE, MODELS, Results
 
 
 @dataclass(eq=False)
@@ -109,5 +107,5 @@ def _model_names(runs: list[StoredRun]) -> list[str]:
     ]
     # One command may run a model twice, such as in two precisions. Then its folders tell which is which.
     together = [(name, run.file.parent.parent) for name, run in zip(names, runs, strict=True)]
-    twins = {name for (name, out), count in Counter(together).items() if count > 1 and (out / _SEVERAL_MODELS).exists()}
+    twins = {name for (name, out), count in Counter(together).items() if count > 1 and (out / MODELS).exists()}
     return [f"{name}, {run.file.parent.name}" if name in twins else name for name, run in zip(names, runs, strict=True)]

@@ -1,11 +1,11 @@
 """The outcome of a run, which every report shows."""
 
 from collections import Counter
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field, computed_field
 
-from ..io.documents import Document
+from ..io.documents import Document, optional
 
 # A check whose id starts with `P1.` is evidence for P1.
 CLAIMS = {
@@ -27,11 +27,6 @@ CLAIMS = {
 }
 
 Status = Literal["passed", "failed", "not covered", "expected failure"]
-
-
-def optional(default: Any) -> Any:
-    """A field that is written only where it says something."""
-    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Part(BaseModel, use_attribute_docstrings=True, validate_by_name=True):

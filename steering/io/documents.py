@@ -3,10 +3,15 @@
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from ..errors import SteeringError
 from .files import check_format, read_json, write_json
+
+
+def optional(default: Any) -> Any:
+    """A field that is left out at its default, so that a file from before the field is saved as it was."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Document(BaseModel, use_attribute_docstrings=True):
