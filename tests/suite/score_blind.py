@@ -21,8 +21,10 @@ def failures(port, selected):
 
 
 if __name__ == "__main__":
-    from blind_faults import FAULTY
+    import blind_faults
+    import later_faults
 
+    FAULTY = blind_faults.FAULTY + later_faults.FAULTY
     caught, chosen = 0, [each for each in FAULTY if each.__name__ in sys.argv[1:]] or FAULTY
     for faulty in chosen:
         failed = failures(f"{faulty.__module__}:{faulty.__name__}", ",".join(faulty.spoils))
