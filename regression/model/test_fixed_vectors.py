@@ -6,7 +6,7 @@ from .calls import ANOTHER_MODEL
 from .cases.prompts import Fixed
 from .checks import searched
 from .strategies import BATCH, cases, one_of, sequences, sizes
-from .test_steering import RAGGED, SHAPES
+from .test_steering import CROWDED, RAGGED, SHAPES
 
 test_vector_steering = searched(
     "model.vector_steering",
@@ -27,7 +27,7 @@ test_vector_steering = searched(
 test_vector_batches = searched(
     "model.vector_batches",
     "Each row of a batch gets the fixed vectors as it would alone.",
-    [Fixed(padding=side, steps=1, **RAGGED) for side in ("left", "right")],
+    [*(Fixed(padding=side, steps=1, **RAGGED) for side in ("left", "right")), Fixed(tokens="shared start", **CROWDED)],
     cases(Fixed, BATCH, padding=one_of(["left", "right"])),
     "batches",
     draws=1,

@@ -30,6 +30,10 @@ def in_sequence(id: str, subject: str, case: Called) -> Any:
                 case, seed=6, rows=1, depth=4, head_size=16, then=tuple(each for each in changes if "layer" in each)
             ),
         ]
+    # What another call leaves may show only on a long input, and a change may spoil only the way back.
+    long: dict[str, Any] = {"length": 520, "rows": 1} if isinstance(case, Prompts) else {"words": 520}
+    there_and_back = tuple(step for change in CHANGES[case.function] for step in (change, FIRST_AGAIN))
+    pinned += [replace(case, seed=7, then=tuple(OTHER_CALLS), **long), replace(case, seed=8, then=there_and_back)]
     statement = f"{subject} not depend on earlier calls, even those that raised."
     return searched(id, statement, pinned, cases(kind, sequences(kind)), draws=2)
 
@@ -40,5 +44,7 @@ test_logits_sequence = in_sequence("model.logits_sequence", "Steered logits do",
 test_generation_sequence = in_sequence("model.generation_sequence", "Generation does", Generated(gain_v=1.0, **_BATCH))
 test_ccs_sequence = in_sequence("model.ccs_sequence", "Logits under a vector do", Added(**_BATCH))
 test_span_sequence = in_sequence("model.span_sequence", "A mask does", Spans(prompts=PROMPTS[:2]))
-test_prism_learning_sequence = in_sequence("model.prism_learning_sequence", "Learning Prism-Δ does", Learned(pairs=1))
+test_prism_learning_sequence = in_sequence(
+    "model.prism_learning_sequence", "Learning Prism-Δ does", Learned(pairs=1, gated=True)
+)
 test_ccs_learning_sequence = in_sequence("model.ccs_learning_sequence", "Learning a vector does", Pooled())

@@ -44,6 +44,8 @@ LARGE_VOCABULARY: dict[str, Any] = {"vocabulary": 70_001, "tied": True}
 BOTH: dict[str, Any] = {"gain_v": 1.0, "marked": "scattered"}
 RAGGED: dict[str, Any] = {"rows": 5, "ragged": True, "length": 21, "marked": "scattered"}
 DEEPER: dict[str, Any] = SHAPES[1]
+# Many faults need two things at once, such as a long prefix and a second row. Here every size is large together.
+CROWDED: dict[str, Any] = {"rows": 9, "length": 470, "steps": 6}
 
 test_prefill = searched(
     "model.prefill",
@@ -67,7 +69,7 @@ test_decoding = searched(
         Highlighted(steps=7, tokens="special", seed=1),
         Highlighted(steps=9, length=4, seed=2),
         *(Highlighted(steps=3, length=length, window=64, marked="ends") for length in (60, 61)),
-        Highlighted(steps=4, generation_config=True, tokens="repeated"),
+        Highlighted(steps=9, generation_config=True, tokens="repeated"),
     ],
     cases(Highlighted, steps=sizes(1, 12)),
 )
@@ -135,6 +137,8 @@ test_batches = searched(
         Highlighted(rows=17, length=250, **BOTH),
         Highlighted(rows=3, ragged=True, steps=20, **BOTH),
         Highlighted(rows=3, ragged=True, length=700, steps=1, **BOTH),
+        Highlighted(tokens="shared start", **CROWDED | BOTH),
+        Highlighted("gemma3", tokens="repeated", ragged=True, prefill_chunk=128, layers="second", **CROWDED | BOTH),
     ],
     cases(Highlighted, BATCH),
     "batches",
@@ -264,6 +268,7 @@ test_greedy = searched(
         Generated(rows=34, tokens="equal rows", steps=2, **BOTH),
         Generated(length=20, steps=135, **BOTH),
         Generated("gemma3", length=5, steps=20, **BOTH),
+        Generated(tokens="shared start", **CROWDED | BOTH),
         Generated(length=2100, steps=2, gain_v=1.0),
         Generated(length=58, steps=6, window=64),
         *(Generated(**shape | BOTH, steps=2) for shape in (*SHAPES, LARGE_VOCABULARY)),
@@ -281,7 +286,7 @@ test_beam_search = searched(
         ),
         Generated(beams=2, rows=2, steps=8, generation_config=True, **BOTH),
         Generated(beams=3, returned=3, steps=8, ends_often=True),
-        Generated(beams=2, length=270, **BOTH),
+        Generated(beams=2, tokens="equal rows", **CROWDED | BOTH | {"rows": 3}),
         Generated(beams=17, returned=17, **BOTH),
         Generated(beams=4, returned=4, steps=70, length=1, gain_v=1.0),
         Generated(beams=2, rows=3, tokens="equal rows", layers="apart", **DEEPER | BOTH),
@@ -300,7 +305,7 @@ test_return_sequences = searched(
         *(Generated(returned=returned, **RAGGED | BOTH) for returned in (3, 9)),
         Generated(returned=3, steps=8, generation_config=True, **BOTH),
         Generated(returned=3, steps=8, ends_often=True),
-        Generated(returned=2, length=270, **BOTH),
+        Generated(returned=2, ragged=True, **CROWDED | BOTH | {"rows": 3}),
         Generated(returned=2, rows=2, tokens="equal rows", steps=36, **BOTH),
     ],
     cases(Generated, BATCH, rows=sizes(1, 3), returned=st.integers(2, 5), steps=sizes(1, 6)),
@@ -342,6 +347,7 @@ test_ccs_batches = searched(
         Added("gemma3", padding="right", steps=3, **RAGGED),
         Added(rows=130, ragged=True, steps=1),
         Added(rows=3, ragged=True, length=600, sink=20_000),
+        Added(tokens="shared start", **CROWDED),
     ],
     cases(Added, BATCH, padding=one_of(["left", "right"])),
     "batches",

@@ -24,8 +24,8 @@ if __name__ == "__main__":
     import blind_faults
     import later_faults
 
-    FAULTY = blind_faults.FAULTY + later_faults.FAULTY
-    caught, chosen = 0, [each for each in FAULTY if each.__name__ in sys.argv[1:]] or FAULTY
+    ports = blind_faults.FAULTY + later_faults.FAULTY
+    caught, chosen = 0, [each for each in ports if each.__name__ in sys.argv[1:]] or ports
     for faulty in chosen:
         failed = failures(f"{faulty.__module__}:{faulty.__name__}", ",".join(faulty.spoils))
         caught += bool(failed)

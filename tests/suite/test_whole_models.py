@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import blind_faults
+import later_faults
 import numpy as np
 import pytest
 import valid_engines
-from blind_faults import FAULTY
 from catalogue_tools import all_checks, first_failure, search
 from honest_port import Honest
 
@@ -23,6 +24,7 @@ from steering.models.loading import load_model
 from steering.ports import Port
 
 CHECKS = {check.id: check for check in all_checks()}
+FAULTY = blind_faults.FAULTY + later_faults.FAULTY
 CAUGHT_BY = json.loads(Path(__file__).with_name("blind").joinpath("caught_by.json").read_text())
 WRAPPER = """
 import numpy as np

@@ -114,6 +114,7 @@ CHANGES: dict[str, dict[str, Change]] = {
     "prism_learn": {
         "another gamma": _each(lambda gamma: gamma * 0.6, "gamma"),
         "another delta_min": _each(lambda least: least + 0.05, "delta_min"),
+        "a higher delta_min": _each(lambda _: 0.0, "delta_min"),
         "another question": _each(
             lambda pairs: _other_last(pairs, lambda pair: pair | {"question_2": "Who?"}), "pairs"
         ),

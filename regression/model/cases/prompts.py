@@ -121,7 +121,7 @@ class Prompts(Called):
             size = max(round(self.length * fraction), 1) if self.ragged else self.length
             at = np.arange(size)
             columns = at + (shape[1] - size if self.padding == "left" else 0)
-            ids[row, columns], continuation[row] = self._tokens(model, row, size), self._more(model, row)
+            ids[row, columns], continuation[row] = self._tokens(model, row, size), self._more(model, row, size)
             marked = MARKS[self.marked][1](at, size, self.random(1, row).random(size))
             marked[-1] |= not marked.any() and self.marked != "none"
             present[row, columns], mask[row, columns] = 1, marked & (not self.bare_rows or row % 2 == 1)
@@ -139,7 +139,9 @@ class Prompts(Called):
             tokens[0] = model.tokenizer.bos_token_id
         return tokens
 
-    def _more(self, model: "Oracle", row: int) -> np.ndarray:
+    def _more(self, model: "Oracle", row: int, size: int) -> np.ndarray:
+        if self.tokens == "repeated":  # It quotes the prompt, as the drafts of speculative decoding do.
+            return np.resize(self._drawn(model, 2, row, 3), size + self.steps)[size:]
         return self._drawn(model, 3, row, self.steps)
 
     def _drawn(self, model: "Oracle", stream: int, row: int, size: int) -> np.ndarray:

@@ -93,7 +93,12 @@ ODD_TEXTS = (
     "the\ncat\r\nleft",
 )
 _OTHER_TOKENS = 120  # The most that a text has beside its filler words.
-REPEATS = {"": "no repeats", "within": "repeats of an item", "across": "an item that stands on both sides"}
+REPEATS = {
+    "": "no repeats",
+    "within": "repeats of an item",
+    "across": "an item that stands on both sides",
+    "start": "texts that start alike",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,6 +121,7 @@ class Spans(Read):
     prompts: tuple[str, ...] = dial(PROMPTS[:1], lambda prompts: f"the text {' and '.join(map(repr, prompts))}")
     order: str = dial("in order", "spans {}")
     spans: int = dial(0, "{} more spans")
+    long_span: bool = switch("a span over the added words", "no span over the added words")
     copies: int = dial(1, "{} copies of each text")
     padding_side: str = dial("left", "padding on the {}")
     chat: bool = switch("the chat template", "no chat template")
@@ -128,7 +134,12 @@ class Spans(Read):
         return replace(case, prompts=prompts, copies=copies, spans=spans, chat=chat, padding_side=side)
 
     def arguments(self, model: "Oracle") -> Arguments:
-        texts, spans, lead = [], [], self.filler_text(self.words, 0).lstrip() + " [cat] and" * self.spans
+        filler = self.filler_text(self.words, 0).lstrip()
+        texts, spans, lead = (
+            [],
+            [],
+            (f"[{filler}]" if filler and self.long_span else filler) + " [cat] and" * self.spans,
+        )
         for prompt in self.prompts * self.copies:
             pieces = (f"{lead} {prompt}" if lead else prompt).replace("]", "[").split("[")
             edges = np.cumsum([len(piece) for piece in pieces[:-1]], dtype=int)
@@ -161,8 +172,8 @@ class Learned(Read):
 
     def arguments(self, model: "Oracle") -> Arguments:
         sides = TRAPS.get(self.traps) or [self._side(number) for number in range(2 * self.pairs)]
-        if self.repeats == "within":
-            sides = sides + sides[:2] * 2
+        if self.repeats in ("within", "start"):
+            sides = sides + sides[:2] * (1 + (self.repeats == "within"))
         if self.repeats == "across":
             # A context under another question, and with another answer; an answer elsewhere; two equal questions.
             (context, question, answer), both = sides[0], "The zq kv and the vk qz met."
@@ -178,12 +189,15 @@ class Learned(Read):
         return {"pairs": pairs, "gamma": self.gamma, "delta_min": self.delta_min}
 
     def _side(self, number: int) -> tuple[str, str, str]:
-        """Only the second context and the first question are long."""
+        """Only the second context and the first question are long, unless the contexts start alike."""
         name = "".join(self.random(0, number).choice(list("zqxvjky"), 2)).capitalize()
         answer = name + self.filler_text(self.answer - 1, 1, number)
         before = self.filler_text(2 + number % 3 + self.words * (number == 1), 2, number)
+        after = self.filler_text(2, 4, number)
+        if self.repeats == "start":  # The answer stands in the middle, among the blocks that a prefix cache keeps.
+            before = after = self.filler_text(self.words // 2, 5)
         question = self.filler_text(self.question if number == 0 else 3, 3, number)
-        return f"The{before} {answer}{self.filler_text(2, 4, number)}.", f"What{question}?", answer
+        return f"The{before} {answer}{after}.", f"What{question}?", answer
 
 
 @dataclass(frozen=True, repr=False)
@@ -201,19 +215,23 @@ class Pooled(Read):
     def fitted(self, port: Port) -> Self:
         case = super().fitted(port)
         case = replace(case, classes=min(case.classes, 3), texts=min(case.texts, 8)) if port.model else case
+        if port.model and case.repeats == "start":  # Every text is then long.
+            case = replace(case, words=min(case.words, 40))
         return replace(case, target=min(case.target, case.classes - 1))
 
     def arguments(self, model: "Oracle") -> Arguments:
+        extra = self.filler_text(self.words, 1)
+        preamble, tail = (extra, "") if self.repeats == "start" else ("", extra)
         classes = [
             [
-                f"Ann{self.filler_text(2 + (row + label) % 5, 0, label, row)}"
+                f"Ann{preamble}{self.filler_text(2 + (row + label) % 5, 0, label, row)}"
                 for row in range(4 + label % 3 if label else self.texts)
             ]
             for label in range(self.classes)
         ]
-        classes[0][0] += self.filler_text(self.words, 1)
+        classes[0][0] += tail
         for label, texts in enumerate(classes):
             texts[1:1] = ODD_TEXTS[label % 2 :] * self.odd_texts
-            texts += {"": [], "within": texts[-1:] * (3 - label % 3), "across": classes[label - 1][-1:]}[self.repeats]
+            texts += {"within": texts[-1:] * (3 - label % 3), "across": classes[label - 1][-1:]}.get(self.repeats, [])
         layer, k = block_number(self.block, model.depth), min(self.k, model.width)
         return {"classes": classes, "target": self.target, "layer": layer, "k": k, "r": self.r}
