@@ -45,7 +45,8 @@ BOTH: dict[str, Any] = {"gain_v": 1.0, "marked": "scattered"}
 RAGGED: dict[str, Any] = {"rows": 5, "ragged": True, "length": 21, "marked": "scattered"}
 DEEPER: dict[str, Any] = SHAPES[1]
 # Many faults need two things at once, such as a long prefix and a second row. Here every size is large together.
-CROWDED: dict[str, Any] = {"rows": 9, "length": 470, "steps": 6}
+LONG: dict[str, Any] = {"length": 470, "steps": 6}
+CROWDED: dict[str, Any] = {"rows": 9, **LONG}
 
 test_prefill = searched(
     "model.prefill",
@@ -286,7 +287,7 @@ test_beam_search = searched(
         ),
         Generated(beams=2, rows=2, steps=8, generation_config=True, **BOTH),
         Generated(beams=3, returned=3, steps=8, ends_often=True),
-        Generated(beams=2, tokens="equal rows", **CROWDED | BOTH | {"rows": 3}),
+        Generated(beams=2, tokens="equal rows", rows=3, **LONG | BOTH),
         Generated(beams=17, returned=17, **BOTH),
         Generated(beams=4, returned=4, steps=70, length=1, gain_v=1.0),
         Generated(beams=2, rows=3, tokens="equal rows", layers="apart", **DEEPER | BOTH),
@@ -305,7 +306,7 @@ test_return_sequences = searched(
         *(Generated(returned=returned, **RAGGED | BOTH) for returned in (3, 9)),
         Generated(returned=3, steps=8, generation_config=True, **BOTH),
         Generated(returned=3, steps=8, ends_often=True),
-        Generated(returned=2, ragged=True, **CROWDED | BOTH | {"rows": 3}),
+        Generated(returned=2, ragged=True, rows=3, **LONG | BOTH),
         Generated(returned=2, rows=2, tokens="equal rows", steps=36, **BOTH),
     ],
     cases(Generated, BATCH, rows=sizes(1, 3), returned=st.integers(2, 5), steps=sizes(1, 6)),
