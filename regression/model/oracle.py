@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from steering.numerics.precision import EPSILON
 Visit = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 # From the model's cosines and sines to one complex factor for each pair of channels, and whether pairs are neighbours.
 Pairing = tuple[Callable[[Tensor], Tensor], bool]
+# What an engine may keep in float16: its keys and values, or attention's running sum.
+Part = Literal["cache", "sum"]
 
 _BATCH_TOKENS = 2048
 _ONE_PER_PAIR = (lambda turns: turns.chunk(2, -1)[0], lambda turns: turns[..., ::2], lambda turns: turns)
@@ -70,15 +72,15 @@ class Oracle:
         """The layers that have keys and values: in a hybrid model, not all."""
         return list(self._pairings)
 
-    def log_probabilities(self, rows: Sequence[Row], steering: Steering, half_sums: bool = False) -> np.ndarray:
+    def log_probabilities(self, rows: Sequence[Row], steering: Steering, half: Part | None = None) -> np.ndarray:
         """`[2, rows, 1 + continuation, V]`: steered, then unsteered.
 
-        With `half_sums`, attention is off by what a running sum in float16 would lose of these values.
+        With `half`, attention is off by what that part would lose in float16.
         """
         if steering.matrices and self.unproved:
             raise NotCovered(self.unproved)
         size = max(_BATCH_TOKENS // max(len(row.tokens) for row in rows), 1)
-        return np.hstack([self._both(rows[at : at + size], steering, half_sums) for at in range(0, len(rows), size)])
+        return np.hstack([self._both(rows[at : at + size], steering, half) for at in range(0, len(rows), size)])
 
     def keys_and_values(self, texts: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
         """For each text, `[2, L, H, T, d]` before RoPE."""
@@ -124,7 +126,7 @@ class Oracle:
                 buffer.copy_(buffer.to(getattr(torch, buffers)))
             yield
 
-    def _both(self, rows: Sequence[Row], steering: Steering, half_sums: bool) -> np.ndarray:
+    def _both(self, rows: Sequence[Row], steering: Steering, half: Part | None) -> np.ndarray:
         ids, count = _padded([row.tokens for row in rows]).repeat(2, 1), len(rows)
         marked = torch.zeros(2 * count, 1, ids.shape[1], 1, device=self.network.device)
         for index, row in enumerate(rows):
@@ -135,7 +137,9 @@ class Oracle:
                 key_matrix, value_matrix = torch.tensor(steering.matrices[layer]).to(keys).mT
                 change = self._turn(layer, self._turn(layer, keys, back=True) @ key_matrix)
                 keys, values = keys + marked * change, values + marked * (values @ value_matrix)
-            return keys, values + _running_sum_error(values) if half_sums else values
+            if half == "cache":
+                return keys.half().to(keys), values.half().to(values)
+            return keys, values + _running_sum_error(values) if half == "sum" else values
 
         def add(step: np.ndarray, states: Tensor) -> Tensor:
             steered, plain = states.chunk(2)

@@ -1,5 +1,6 @@
 """One call that steers a model, held to the oracle within a tolerance that comes from the port's own noise."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from steering.ports import Port, PortError
 from .cases.prompts import Added, Arguments, Fixed, Generated, Highlighted
 
 if TYPE_CHECKING:
-    from .oracle import Oracle, Row, Steering
+    from .oracle import Oracle, Part, Row, Steering
 
 # On the tiny models, right float32 implementations differ by under 3e-5.
 FLOOR = 2e-4
@@ -85,7 +86,7 @@ class Answer:
         """A port that takes the softmax may round its float32 sum once for each token of the vocabulary."""
         return FLOOR if self.tokens is None else max(FLOOR, self.model.vocabulary * EPS32 / 2)
 
-    @cached_property
+    @property
     def error(self) -> float:
         return self.comparison("", 1).error
 
@@ -103,16 +104,24 @@ class Answer:
         """How far float16's rounding moves the oracle's own answer: steered, then unsteered."""
         return self._moved("float32")
 
-    def sum_noise(self, noise: float) -> float:
-        """What a running sum in float16 loses of the steered answer, unless the port is too quiet to have one.
+    def half_noise(self, part: "Part", noise: float) -> float:
+        """What that part in float16 loses of the steered answer, unless the port is too quiet to have it so.
 
-        Steering gives the values a mean, so the sum grows larger, and rounds worse, than it does at zero strength.
+        Both lose more than at zero strength. Steering gives the values a mean, so a sum grows larger and rounds worse.
+        It also narrows attention to a few tokens, so a long cache's errors no longer average out.
         """
-        if noise <= self.floor:
+        if noise <= self.floor / NOISE_FACTOR:
             return 0
-        summed = self.model.log_probabilities(*self.question, half_sums=True)
-        steered, plain = np.abs(summed - self.exact).max((1, 2, 3))
+        rounded = self.model.log_probabilities(*self.question, half=part)
+        steered, plain = np.abs(rounded - self.exact).max((1, 2, 3))
         return steered if plain <= CAP_FACTOR * noise else 0
+
+    def as_cast(self) -> "Answer":
+        """Beside an oracle whose RoPE frequencies are rounded, as casting a whole model leaves them."""
+        cast = copy.copy(self)
+        with self.model.rounding(self.port.precision):
+            cast.exact = self.model.log_probabilities(*self.question)
+        return cast
 
     def cap(self, noise: float) -> float:
         """The most noise that the port's precision explains on this input.
@@ -152,6 +161,8 @@ def judge_steered(port: Port, function: str, model: "Oracle", arguments: Argumen
     tolerance, noise = _tolerance(answer)
     if noise:
         yield noise
+    elif answer.error > tolerance and EPSILON[port.precision] > EPS32:
+        answer = min(answer, answer.as_cast(), key=lambda each: each.error)
     if tolerance > answer.floor and 1 < answer.error / tolerance <= NOISE_FACTOR:
         # One sharp softmax can spoil a noisy answer by chance. A fault shows on other tokens too.
         other = answer.again(2, steered=True)
@@ -190,7 +201,8 @@ def _tolerance(answer: Answer) -> tuple[float, Comparison | None]:
     # Steering sharpens attention, which passes more of the noise on. The oracle's float32 sums are noise too.
     steered, plain = answer.rounding
     own = np.sqrt(answer.model.width) * steered * EPS32 / EPSILON["float16"]
-    noise = max(noisy.error * max(steered / plain, 1), own, answer.sum_noise(noisy.error))
+    halves = answer.half_noise("cache", noisy.error), answer.half_noise("sum", noisy.error)
+    noise = max(noisy.error * max(steered / plain, 1), own, *halves)
     return max(NOISE_FACTOR * noise, answer.floor), None
 
 

@@ -22,6 +22,7 @@ from steering.faults import as_port
 from steering.faults.wiring import HookRegisteredTwice
 from steering.models.loading import load_model
 from steering.ports import Port
+from steering.regression.model.cases.prompts import Added, Highlighted
 
 CHECKS = {check.id: check for check in all_checks()}
 FAULTY = blind_faults.FAULTY + later_faults.FAULTY
@@ -98,6 +99,18 @@ def test_the_noise_of_a_right_engine_raises_no_alarm(name):
     checks += {"prefix-cache": ["model.logits_sequence"], "table-gelu": ["model.ccs_learning"]}.get(name, [])
     for found in valid_engines.searches(name, checks=checks):
         assert found.decided and not found.first, f"{found.check.id}: {found.first}"
+
+
+@pytest.mark.parametrize(
+    ("name", "check", "case"),
+    [
+        ("float16-cache", "model.long_prompts", Highlighted(length=4200, steps=1, gain_v=1.0)),
+        ("torch-bfloat16-cast", "model.long_prompts", Highlighted(length=4200, steps=1, gain_v=1.0)),
+        ("torch-float16", "model.ccs_steering", Added(size=1e-8)),
+    ],
+)
+def test_rounding_at_the_extremes_raises_no_alarm(name, check, case):
+    assert not search(replace(CHECKS[check], pinned=[case]), valid_engines.valid_port(name)).first
 
 
 @pytest.mark.slow

@@ -237,6 +237,10 @@ class Added(Prompts):
     size: float = dial(1.0, "a vector with entries near {}")
     sparse: bool = switch("a vector that is zero but for its last entries", "a dense vector")
 
+    def fitted(self, port: Port) -> Self:
+        # In float16, a smaller vector or its squares would round to zero.
+        return replace(super().fitted(port), size=max(self.size, 0.01 if port.precision == "float16" else 0))
+
     def arguments(self, model: "Oracle") -> Arguments:
         arguments, vector = super().arguments(model), self.random(4).normal(size=model.width) * self.size
         vector[:-2] *= not self.sparse
