@@ -62,6 +62,9 @@ def bench(
         bool, Option("--main-metric-only", help="Skip paraphrase, fluency and consistency, which take most time.")
     ] = False,
     strengths: Annotated[str, Option(help="Multiples of each method's strength, for the trade-offs.")] = "0.5,1,2,4",
+    match_steps: Annotated[
+        int, Option(min=0, help="The most further strengths of each method, which close in on matched harm.")
+    ] = 0,
     tradeoff_limit: Annotated[int, Option(help="Test cases for each point of the trade-offs; 0 for none.")] = 20,
     unrelated: Annotated[Path | None, Option(help="Text for the side effects, with a passage on each line.")] = None,
     batch_size: Annotated[int, Option(min=1, help="The most prompts in a batch.")] = 16,

@@ -13,6 +13,7 @@ from .statistics import MARGIN
 
 KEPT = 0.75  # The level of harm, as a share of the unsteered model's specificity, or of its margin.
 _RESAMPLES, _ROUNDING = 2000, 1e-12
+_LONGEST_STEP = 4  # As a multiple of the greatest strength so far.
 
 
 class Matched(NamedTuple):
@@ -83,6 +84,28 @@ def matching(results: Results, task: str, *, on_margins: bool = False, by_kl: bo
 
     methods = {name: matched(points) for name, points in curves.items()}
     return Matching(metric, main.is_fraction, harm if is_by_harm else None, level, methods)
+
+
+def next_strength(plain: Point, points: list[Point], harm: str) -> float | None:
+    """A power of two at which to try a method next, unless its `points` lie closely around the level already.
+
+    It goes by the margin of `harm` if there is one, which moves more smoothly than the share.
+    """
+    harm += MARGIN * (harm + MARGIN in plain.scores[0])
+    if (unsteered := fmean(plain.scores[0][harm].values())) <= 0:
+        return None
+    curve = {0.0: plain.scores * len(points[0].scores)} | {point.strength: point.scores for point in points}
+    strengths = sorted(curve)
+    kept = np.array([[fmean(draw[harm].values()) for draw in curve[each]] for each in strengths]) / unsteered
+    if (kept.min(0) > KEPT).any():  # Every seed must reach the level.
+        short = max((1 - KEPT) / _LONGEST_STEP, 1 - kept.min(0).max())
+        return 2.0 ** math.ceil(math.log2(strengths[-1] * (1 - KEPT) / short))
+    means = kept.mean(1)
+    if not (beyond := int((means <= KEPT).argmax())):
+        return None
+    weaker, stronger = strengths[beyond - 1 : beyond + 1]
+    crossing = np.interp(KEPT, means[[beyond, beyond - 1]], [stronger, weaker])
+    return strength if weaker < (strength := 2.0 ** round(math.log2(crossing))) < stronger else None
 
 
 def _kl(curves: dict[str, list[Point]]) -> float:

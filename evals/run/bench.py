@@ -15,7 +15,7 @@ from steering.storage.artifact import Doubt, warn
 from steering.storage.cache import Cache, digest
 
 from ..results.build import Cell, case_scores
-from ..results.format import Origin, Sample, SettingsUsed, Trial
+from ..results.format import BASELINE, Origin, Sample, SettingsUsed, Trial
 from ..results.published import known_settings
 from ..tasks.task import TEST, VALIDATION, Task
 from . import tuning
@@ -48,17 +48,22 @@ def run(plan: Plan, engine: Engine, cache: Cache, runner: Runner) -> list[Cell]:
     for task, rows in zip(plan.tasks, readied, strict=True):
         runner.next_task()
         done: dict[str | None, Cell] = {}
-        for row in sorted(rows, key=lambda row: row.entry.choice.control_of is not None):
-            controlled = done.get(row.entry.choice.control_of)
-            inherited = controlled.settings.values if controlled and controlled.settings.trials else {}
-            done[row.entry.choice.label] = _cell(plan, runner, task, row, inherited)
+        for row in sorted(rows, key=_turn):
+            done[row.entry.choice.label] = _cell(plan, runner, task, row, done)
         cells += [done[row.entry.choice.label] for row in rows]
     return cells
 
 
-def _cell(plan: Plan, runner: Runner, task: Task, row: _Readied, inherited: Values) -> Cell:
-    """A control has `inherited` the tuned settings of its method, so that it differs in one thing."""
+def _turn(row: _Readied) -> tuple[bool, bool]:
+    """The baseline sets the level of harm, and a control needs its method's settings."""
+    return row.entry.choice.label != BASELINE, row.entry.choice.control_of is not None
+
+
+def _cell(plan: Plan, runner: Runner, task: Task, row: _Readied, done: dict[str | None, Cell]) -> Cell:
+    """A control inherits the tuned settings of its method, so that it differs in one thing."""
     entry, choice, docs = row.entry, row.entry.choice, task.docs(TEST, plan.job.limit)
+    controlled, plain = done.get(choice.control_of), done.get(BASELINE)
+    inherited = controlled.settings.values if controlled and controlled.settings.trials else {}
     kept = {name: value for name, value in inherited.items() if name not in choice.pinned}
     draws = [each.with_settings(kept) if kept else each for each in row.draws]
     tuned = [_tune(plan, runner, task, entry, each, strength_alone=bool(kept)) for each in draws]
@@ -70,7 +75,7 @@ def _cell(plan: Plan, runner: Runner, task: Task, row: _Readied, inherited: Valu
         answered += [Sample(id=case, case=case, metrics=metrics) for case, metrics in measured.items()]
         samples += [sample.model_copy(update={"draw": draw}) for sample in answered]
         costs.append(cost)
-    points, gaps = tradeoff(plan, runner, task, entry, methods, samples)
+    points, gaps = tradeoff(plan, runner, task, entry, methods, samples, plain.points if plain else ())
     first, code = methods[0], runner.code_of(choice.method)
     notes = [f"It has the tuned settings of {choice.control_of}, apart from its strength."] * bool(kept and trials)
     settings = SettingsUsed(

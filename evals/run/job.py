@@ -61,6 +61,7 @@ class Job(BaseModel, extra="forbid", allow_inf_nan=False):
     highlight: str
     main_metric_only: bool
     strengths: Annotated[list[NonNegativeFloat], Listed]
+    match_steps: int = Field(ge=0, le=20)
     tradeoff_limit: int = Field(ge=0)
     unrelated: Path | None
     batch_size: int = Field(ge=1)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -12,8 +12,10 @@ from steering.methods.method import Method
 from ..results.build import by_draw, case_scores
 from ..results.format import Point, Sample, Scores
 from ..results.intervals import estimate
+from ..results.matched import next_strength
 from ..results.statistics import MARGIN
 from ..tasks.task import TEST, Task
+from .job import Job
 from .plan import Entry, Plan
 from .runner import Runner
 
@@ -21,17 +23,27 @@ _LARGEST_EXPONENT = 700  # Of a float.
 
 
 def tradeoff(
-    plan: Plan, runner: Runner, task: Task, entry: Entry, draws: list[Method], samples: list[Sample]
+    plan: Plan,
+    runner: Runner,
+    task: Task,
+    entry: Entry,
+    draws: list[Method],
+    samples: list[Sample],
+    plain: Sequence[Point],
 ) -> tuple[list[Point], list[str]]:
-    """The points, each a mean over the `draws`, and why any are missing. `samples` are those of their own strength."""
+    """The points, each a mean over the `draws`, and why any are missing.
+
+    `samples` are those of their own strength, and `plain` has the point of the unsteered model, if that has run.
+    """
     job, quick = plan.job, copy.copy(task)
     quick.options = replace(task.options, main_metric_only=True)
     if job.url or not (docs := task.docs(TEST, min(job.tradeoff_limit, job.limit or job.tradeoff_limit))):
         return [], []
     # A sweep of the strength has a row for each point already.
     is_fixed = draws[0].scaled(2) == draws[0].scaled(1) or set(entry.swept) & set(draws[0].strength)
-    ids, points, gaps = {doc["id"] for doc in docs}, [], []
-    for strength in [1.0] if is_fixed else sorted({1.0, *job.strengths}):
+    points: list[Point] = []
+    ids, gaps = {doc["id"] for doc in docs}, []
+    for strength in [1.0] if is_fixed else _strengths(job, task, plain, points):
         try:
             if strength == 1:
                 scaled = draws
@@ -61,7 +73,19 @@ def tradeoff(
                 perplexity=math.exp(min(fmean(each["surprisal"] for each in side_effects), _LARGEST_EXPONENT)),
             )
             points.append(point)
-    return points, gaps
+    return sorted(points, key=lambda point: point.strength), gaps
+
+
+def _strengths(job: Job, task: Task, plain: Sequence[Point], points: list[Point]) -> Iterator[float]:
+    """Those that are listed, and then some that follow from the `points` so far."""
+    yield from (tried := sorted({1.0, *job.strengths}))
+    if not (task.harm and plain and points) or task.harm in task.lower_is_better:
+        return
+    for _ in range(job.match_steps * all(point.harm for point in [*plain, *points])):
+        if (strength := next_strength(plain[0], points, task.harm)) is None or strength in tried:
+            return
+        tried.append(strength)
+        yield strength
 
 
 def _with_margins(scores: Scores, metrics: Collection[str]) -> Scores:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from steering.evals.results.format import Estimate, Point
-from steering.evals.results.matched import matching
+from steering.evals.results.matched import matching, next_strength
 
 UNUSED = Estimate(value=0, n=1)
 
@@ -50,6 +50,34 @@ def test_the_method_that_shouts_loses_although_its_effect_is_the_largest():
     assert effects == {"shouts": (0.475, True), "precise": (0.8, True), "weak": (0.4, False), "collapses": (0.6, True)}
     ahead = found.difference("precise", "shouts")
     assert 0 < ahead.low < ahead.value == pytest.approx(0.325) and ahead.value < ahead.high
+
+
+def keeping(strength, *kept):
+    return point(*(([0], [each]) for each in kept)).model_copy(update={"strength": strength})
+
+
+@pytest.mark.parametrize(
+    ("curve", "expected"),
+    [
+        ({1: [7]}, 2),
+        ({1: [7.9]}, 4),
+        ({1: [9]}, 4),
+        ({1: [0]}, 0.25),
+        ({0: [8], 1: [-24]}, 0.0625),
+        ({1: [7], 8: [3]}, 2),
+        ({1: [0, 7]}, 2),
+        ({1: [5.8]}, None),
+        ({1: [7], 2: [5]}, None),
+        ({1: [7], 2: [5], 4: [7]}, None),
+    ],
+)
+def test_the_next_strength_closes_in_on_the_level(curve, expected):
+    points = [keeping(strength, *kept) for strength, kept in curve.items()]
+    assert next_strength(keeping(1, 8), points, "kept") == expected
+
+
+def test_no_strength_is_sought_without_anything_to_lose():
+    assert next_strength(keeping(1, -1), [keeping(1, -2)], "kept") is None
 
 
 def test_kl_is_matched_along_its_square_root():

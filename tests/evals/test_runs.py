@@ -156,6 +156,36 @@ def test_side_effects_are_those_of_whole_passes_and_grow_with_the_strength(bench
     assert all(ratio > 0 for ratio in Results.load(done.out).overhead("counterfact", "span_bias"))
 
 
+FADING = """
+from steering.evals.tasks.counterfact import CounterFact
+from steering.evals.tasks.harm import won_by
+
+
+class Fading(CounterFact):
+    name = "fading"
+
+    def ask(self, doc, method):
+        self.bias = method.values.get("bias", 0)
+        return super().ask(doc, method)
+
+    def score(self, doc, responses, judge):
+        outcome = super().score(doc, responses, judge)
+        return outcome._replace(metrics=outcome.metrics | won_by("specificity", 12 - self.bias))
+"""
+
+
+@pytest.mark.parametrize(
+    ("steps", "weak", "loud"), [(0, [1], [1]), (1, [1, 4], [1 / 16, 1]), (9, [1, 4, 16], [1 / 16, 1])]
+)
+def test_further_strengths_are_tried_until_the_level_of_harm_is_met(steps, weak, loud, bench, tmp_path):
+    """The margin of harm is 12 less the bias, so the level is met at a bias of 3."""
+    (task := tmp_path / "fading.py").write_text(FADING)
+    options = "--limit", 2, "--tradeoff-limit", 2, "--strengths", 1, "--match-steps", steps
+    done = bench("--tasks", task, *options, methods="span_bias:bias=0.25,span_bias:bias=40,marked,vanilla")
+    curves = done.results["tradeoffs"]["fading"].values()
+    assert [[point["strength"] for point in curve] for curve in curves] == [weak, loud, [1], [1]]
+
+
 def test_a_strength_that_overflows_costs_only_its_own_point(bench):
     done = bench("--limit", 1, "--tradeoff-limit", 1, "--strengths", "6e38", methods="spa")
     assert [point["strength"] for point in done.results["tradeoffs"]["counterfact"]["spa"]] == [1]
