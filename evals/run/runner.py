@@ -64,9 +64,10 @@ class Runner:
         return [Sample(**dict(entry)) for entry in entries], total
 
     def side_effects(self, task: Task, method: Method, passages: list[Doc]) -> dict[str, float]:
-        """The mean `kl` and `surprisal` of a token. If the task has several targets, the passages take them in turn."""
+        """The mean `kl` and `surprisal` of a token. Passages and the task's targets pair up until all have served."""
         aimed = list(aim(method, task).values()) or [method]
-        docs = [doc | {"turn": number % len(aimed)} for number, doc in enumerate(passages)]
+        turns = range(max(len(passages), len(aimed)))
+        docs = [passages[turn % len(passages)] | {"turn": turn % len(aimed)} for turn in turns]
 
         def measure(steered: Method, docs: list[Doc], _: Advance) -> list[Entry]:
             sums = zip(docs, self._side_effects.of(steered, docs), strict=True)

@@ -161,3 +161,13 @@ def test_bad_settings_are_refused_before_any_work(emotions, setting, message):
     assert done.returncode == 2
     assert message in done.stderr
     assert not (done.out / "progress").exists()
+
+
+def test_side_effects_count_every_emotion_however_few_the_passages(emotions, tmp_path):
+    def kl(passages):
+        (text := tmp_path / "text.txt").write_text("The cat sat on the mat all day.\n" * passages)
+        options = "--main-metric-only", "--tradeoff-limit", 1, "--strengths", 1, "--unrelated", text
+        done = emotions(*options, methods="mean_difference:alpha=1:texts=6")
+        return done.results["tradeoffs"]["goemotions"]["mean_difference:alpha=1:texts=6"][0]["kl"]
+
+    assert 0 < kl(1) == pytest.approx(kl(len(WORDS)), rel=1e-4)
