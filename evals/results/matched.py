@@ -34,6 +34,11 @@ class Matching:
     level: float  # Of that metric, or in nats a token.
     methods: dict[str, Matched]
 
+    @property
+    def reached(self) -> int:
+        """By how many methods."""
+        return sum(each.reaches for each in self.methods.values())
+
     def difference(self, method: str, other: str) -> Estimate | None:
         """How much more effect `method` has. The interval is not corrected for other comparisons."""
         new, old = self.methods[method], self.methods[other]

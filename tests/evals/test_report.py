@@ -108,6 +108,12 @@ def test_methods_are_matched_on_margins_where_the_share_cannot_rank():
     assert "efficacy is at its ceiling for a and b" in section.remarks[0]
 
 
+def test_methods_are_matched_on_margins_where_only_those_reach_the_level():
+    section = tradeoffs.at_matched_harm(harmful({"vanilla": (0, 0), "a": (1, 0.2), "b": (0.5, 0.2)}), "facts")
+    assert "efficacy_margin (nats)" in section.columns
+    assert section.remarks == ["These are margins, as too few methods lower specificity itself that far."]
+
+
 def test_every_form_says_that_a_column_is_at_its_floor():
     results = restated(made_up({"vanilla": {"p_score": [0] * 40}, "mine": {"p_score": [1] + [0] * 39}}))
     assert all(

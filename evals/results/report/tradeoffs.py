@@ -6,7 +6,7 @@ from typing import NamedTuple
 from steering.reports.charts import Chart, Line, Scale
 
 from ..format import BASELINE, Point, Results, Row
-from ..matched import KEPT, matching
+from ..matched import KEPT, Matching, matching
 from ..ranking import at_edge, cannot_rank
 from ..statistics import NEAR_AN_END, end_of, rows_of, task_metrics
 from ..tables import Section, amount, filled, heading, interval, listed
@@ -171,15 +171,23 @@ def held_against(results: Results, task: str, control: str) -> str | None:
     return next((name for name in others if name in settings), None)
 
 
+def _shares_or_margins(results: Results, task: str) -> tuple[Matching | None, list[str]]:
+    """The margins serve if the main metric cannot rank, or if more methods reach their level. A remark says why."""
+    shares, margins = matching(results, task), matching(results, task, on_margins=True)
+    if reason := cannot_rank(results, task, next(iter(task_metrics(results, task)), "")):
+        return margins or shares, [
+            f"{'These are margins, as at' if margins else 'At'} the methods' own strengths {reason}."
+        ]
+    if shares and margins and margins.harm and margins.reached > shares.reached:
+        return margins, [f"These are margins, as too few methods lower {shares.harm} itself that far."]
+    return shares, []
+
+
 def at_matched_harm(results: Results, task: str) -> Section | None:
-    """On the margins, if the main metric cannot rank."""
-    reason = cannot_rank(results, task, next(iter(task_metrics(results, task)), ""))
-    on_margins = matching(results, task, on_margins=True) if reason else None
-    if not (found := on_margins or matching(results, task)) or len(found.methods) < 2:
+    found, remarks = _shares_or_margins(results, task)
+    if not found or len(found.methods) < 2:
         return None
-    main, settings, remarks = rows_of(results, task, found.metric)[0], results.settings[task], []
-    if reason:
-        remarks.append(f"{'These are margins, as at' if on_margins else 'At'} the methods' own strengths {reason}.")
+    main, settings = rows_of(results, task, found.metric)[0], results.settings[task]
     methods, sign = list(found.methods), -1 if main.lower_is_better else 1
     ranked = [method for method in methods if not settings[method].control_of]
     leader = max(ranked, key=lambda method: sign * found.methods[method].effect.value, default=None)
