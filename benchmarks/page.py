@@ -10,12 +10,14 @@ from steering.evals.results.matched import KEPT, matching
 from steering.evals.results.ranking import cannot_rank
 from steering.evals.results.statistics import restated, rows_of, task_metrics
 from steering.evals.results.tables import listed
+from steering.evals.tasks.confounds import COSINES, PERCENTS
 
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs" / "results.md"
 _TASKS = {"counterfact": "CounterFact", "biasbios": "BiasBios", "pronoun_likelihood": "pronouns"}
+_SIZES = "1.7b", "135m"
 _BASELINES = "prompted", "pasta", "seka"
-_UNREACHED = "†"
+_UNREACHED, _UNDECIDED = "†", "The data cannot say"
 
 
 class Run(NamedTuple):
@@ -52,12 +54,12 @@ class Finding(NamedTuple):
             return "Yes"
         if self.change.high is not None and self.change.high < 0 and not self.may_rise:
             return "No, it is worse,"
-        return "The data cannot say"
+        return _UNDECIDED
 
     @property
     def cell(self) -> str:
         text = _interval(self.change) + _UNREACHED * (self.may_rise or self.may_fall)
-        return text if "cannot" in self.answer else f"**{text}**"
+        return text if self.answer == _UNDECIDED else f"**{text}**"
 
 
 def _interval(estimate: Estimate, scale: float = 1, form: str = "+z.2f") -> str:
@@ -70,10 +72,12 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _answered(findings: Iterable[Finding]) -> str:
-    places: dict[str, list[str]] = {"Yes": [], "No, it is worse,": [], "The data cannot say": []}
+    places: dict[str, list[str]] = {"Yes": [], "No, it is worse,": [], _UNDECIDED: []}
     for finding in findings:
         places[finding.answer].append(finding.where)
-    return " ".join(f"{answer} for {listed(where)}." for answer, where in places.items() if where)
+    *firsts, last = (answer for answer, where in places.items() if where)
+    rest = f"{last.rstrip(',')}{' for the rest' * bool(firsts)}."
+    return " ".join([*(f"{answer} for {listed(places[answer])}." for answer in firsts), rest])
 
 
 def _at_matched_harm(run: Run, method: str, other: str) -> Finding | None:
@@ -98,25 +102,21 @@ def _question(runs: list[Run], pairs: dict[str, tuple[str, str]]) -> str:
     return "\n".join(answers) + "\n\n" + _table(["Run", *pairs], rows)
 
 
-def _fluency(run: Run) -> str:
+def _fluency(runs: list[Run]) -> str:
     """Each row with values against the one that differs only in having none."""
-    results, labels = run.results, run.results.sweeps[0].labels
-    gains = {label: results.settings[run.task][label].values["gain_v"] for label in labels}
-    keys_alone = results.scores[run.task][min(gains, key=gains.__getitem__)]["fluency"]
-    findings = [
-        Finding(f"a gain of {gain:g}", change)
-        for label, gain in gains.items()
-        if gain and (change := paired(keys_alone, results.scores[run.task][label]["fluency"], metric="fluency"))
-    ]
-    others = [results.scores[run.task][label]["fluency"] for label, gain in gains.items() if gain]
-    moved = [str(sum(each.get(case) != value for case, value in keys_alone.items())) for each in others]
-    cost = paired(results.scores[run.task][BASELINE]["fluency"], keys_alone, metric="fluency")
-    return (
-        f"{_answered(findings)} On {len(keys_alone)} bios and the {run.model} model, steering keys alone changes "
-        f"fluency by {cost and _interval(cost)}, and values add "
-        f"{listed([f'{each.cell} at {each.where}' for each in findings])}. "
-        f"They change {listed(moved)} of the texts."
-    )
+    findings, rows = [], []
+    for run in runs:
+        settings, scores = run.results.settings[run.task], run.results.scores[run.task]
+        by_gain = {settings[label].values["gain_v"]: scores[label]["fluency"] for label in run.results.sweeps[0].labels}
+        keys = by_gain.pop(0)
+        cost = paired(scores[BASELINE]["fluency"], keys, metric="fluency")
+        for gain, values in by_gain.items():
+            if cost and (change := paired(keys, values, metric="fluency")):
+                findings.append(Finding(f"{run.model} at a gain of {gain:g}", change))
+                moved = f"{sum(values.get(case) != value for case, value in keys.items())} of {len(keys)}"
+                rows.append([run.model, _interval(cost), f"{gain:g}", findings[-1].cell, moved])
+    header = "Model", "Keys alone add", "Gain on values", "Values add", "Texts changed"
+    return _answered(findings) + "\n\n" + _table(header, rows)
 
 
 def _scores(runs: list[Run]) -> str:
@@ -157,34 +157,59 @@ def _learning_pairs(run: Run) -> str:
 
 
 def _vectors(runs: list[Run]) -> Iterator[str]:
-    findings, rows = [], []
+    by_share, by_margin, rows = [], [], []
     for run in runs:
-        if found := matching(run.results, run.task, by_kl=True):
-            for tokens, suffix in (("every token", ""), ("all but the first", ":positions=all_but_first")):
-                pair = [f"{name}:alpha=0.1{suffix}" for name in ("ccs", "mean_difference")]
-                if change := found.difference(*pair):
-                    findings.append(Finding(f"{run.model} with {tokens} steered", change))
-                    shares = [f"{100 * found.methods[each].effect.value:.0f}" for each in pair]
-                    rows.append([run.model, tokens, f"{found.level:.2f}", *shares, _interval(change, 100, "+z.0f")])
-    yield _answered(findings)
-    yield _table(["Model", "Steered", "KL", "CCS", "Means", "Difference"], rows)
+        shares, margins = (matching(run.results, run.task, by_kl=True, on_margins=each) for each in (False, True))
+        for tokens, suffix in (("every token", ""), ("all but the first", ":positions=all_but_first")):
+            pair = [f"{name}:alpha=0.1{suffix}" for name in ("ccs", "mean_difference")]
+            if shares and margins and (share := shares.difference(*pair)) and (margin := margins.difference(*pair)):
+                where = f"{run.model} with {tokens} steered"
+                by_share.append(Finding(where, share))
+                by_margin.append(Finding(where, margin))
+                percents = [f"{100 * shares.methods[each].effect.value:.0f}" for each in pair]
+                changes = _interval(share, 100, "+z.0f"), by_margin[-1].cell
+                rows.append([run.model, tokens, f"{shares.level:.2f}", *percents, *changes])
+    yield f"- **In the share.** {_answered(by_share)}\n- **In the margin.** {_answered(by_margin)}"
+    yield _table(["Model", "Steered", "KL", "CCS", "Means", "Difference", "In the margin"], rows)
+
+
+def _confound(run: Run) -> str:
+    names, scores = ("ccs", "mean_difference"), run.results.scores[run.task]
+    ccs, means = (
+        " to ".join(f"{row.value:z.2f}" for each in (COSINES[0], COSINES[-1]) if (row := run.row(name, each)))
+        for name in names
+    )
+    ends = [scores[name][COSINES[-1]] for name in names]
+    less, more = (paired(*pair, metric=COSINES[-1]) for pair in (ends, ends[::-1]))
+    assert less and more
+    return (
+        f"{_answered([Finding(run.model, less)])} On the {run.model} model, as a topic grows from {PERCENTS[0]} to "
+        f"{PERCENTS[-1]}% of the target's texts, the vector's cosine with it goes from {ccs} for CCS, and from {means} "
+        f"for the difference of means. Over {more.n} pairs of an emotion and a topic, CCS ends higher by "
+        f"{_interval(more)}."
+    )
 
 
 def page() -> str:
     paths = sorted((FOLDER / "results").glob("*/results.json"))
     runs = {path.parent.name: Run(path.parent.name, restated(Results.load(path))) for path in paths}
-    main = [runs[name] for size in ("1.7b", "135m") for task in _TASKS if (name := f"{size}-{task}") in runs]
+
+    def named(*kinds: str) -> list[Run]:
+        return [runs[name] for size in _SIZES for kind in kinds if (name := f"{size}-{kind}") in runs]
+
+    main = named(*_TASKS)
     subspaces = {"At equal rank": ("prism", "prism:random"), "At rank 8": ("prism:low_rank", "prism:random_low_rank")}
     parts = {
         "kept": f"{KEPT:.0%}",
         "baselines": _question(main, {f"Against `{each}`": ("prism", each) for each in _BASELINES}),
         "heads": _question(main, {"Against random heads": ("prism", "prism:random_heads")}),
         "subspace": _question(main, subspaces),
-        "fluency": _fluency(runs["135m-fluency"]),
+        "fluency": _fluency(named("fluency")),
         "scores": _scores(main),
         "shipped": _shipped(runs["135m-shipped"]),
         "pairs": _learning_pairs(runs["135m-pairs"]),
-        "vectors": "\n\n".join(_vectors([run for run in runs.values() if run.task == "goemotions"])),
+        "vectors": "\n\n".join(_vectors(named("goemotions"))),
+        "confound": _confound(runs["135m-confound"]),
     }
     return (FOLDER / "page.md").read_text(encoding="utf-8").format(**parts)
 
