@@ -79,9 +79,10 @@ def tradeoff(
 def _strengths(job: Job, task: Task, plain: Sequence[Point], points: list[Point]) -> Iterator[float]:
     """Those that are listed, and then some that follow from the `points` so far."""
     yield from (tried := sorted({1.0, *job.strengths}))
-    if not (task.harm and plain and points) or task.harm in task.lower_is_better:
+    have_harm = plain and points and all(point.harm for point in [*plain, *points])
+    if not (task.harm and have_harm) or task.harm in task.lower_is_better:
         return
-    for _ in range(job.match_steps * all(point.harm for point in [*plain, *points])):
+    for _ in range(job.match_steps):
         if (strength := next_strength(plain[0], points, task.harm)) is None or strength in tried:
             return
         tried.append(strength)
